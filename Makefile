@@ -11,7 +11,7 @@ BENCH_SERVERS := $(TEST_SERVERS) dockerd=docker.io containerd=containerd runc=ru
 PROGRAMS := $(CURDIR)/build/programs
 export PATH := $(PATH):$(PROGRAMS)/usr/bin:$(PROGRAMS)/usr/sbin
 
-.PHONY: demo test test-quick test-metal lint bench bench-metal agent
+.PHONY: demo test test-quick test-long test-metal lint bench bench-metal agent
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -19,11 +19,14 @@ demo: .venv/installed
 test: lint
 	scripts/install-packages $(TEST_PACKAGES)
 	scripts/unpack-programs $(PROGRAMS) $(TEST_SERVERS)
-	$(BIN)/python -m pytest $(SPREAD)
+	$(BIN)/python -m pytest $(SPREAD) -m "not long"
 	$(BIN)/python -m tests.metal_tier --optional
 
 test-quick: agent
-	$(BIN)/python -m pytest $(SPREAD) -m "not slow"
+	$(BIN)/python -m pytest $(SPREAD) -m "not slow and not long"
+
+test-long: agent
+	ROLLBOX_TEST_MARKS=long $(BIN)/python -m pytest $(SPREAD) -m "long or has_long"
 
 test-metal: agent
 	$(BIN)/python -m tests.metal_tier

@@ -4,10 +4,15 @@ import signal
 import pytest
 
 import rollbox
+from tests.support import offline
 
 # A shell starts a background job with SIGINT ignored, which the programs that tests interrupt would inherit.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_ignore_collect(collection_path):
+    return True if collection_path.name == "offline" and not offline.is_inside() else None
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,6 +22,7 @@ from tests.testhost.toolkit import Toolkit
 _VERSION = "{}.{}".format(*PYTHON)
 # Large and of no use to a test, or else this checkout's install, which is made anew.
 _LEFT_OUT = ["ziglang*", "mypy", "mypy-*", "mypyc", "ruff*", "pip", "pip-*", "rollbox", "*rollbox*.pth"]
+_LEFT_OUT += ["boto*", "uv", "uv-*"]
 
 
 def venv_disk(toolkit: Toolkit) -> Path:

@@ -1,0 +1,57 @@
+"""Other people's programs that are too heavy for the environment. Each is installed on first use, and cached."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.testhost.cache import cached
+
+SOURCE = Path(__file__).parents[2] / "src"
+
+
+def python_env(name, *requirements, with_rollbox=False, python=None):
+    """The `bin` folder of a virtual environment with these pinned packages and what they depend on.
+
+    `with_rollbox` puts this environment's packages behind its own. Run it under `with_source()` to get rollbox too.
+    """
+    packages = sysconfig.get_path("purelib") if with_rollbox else ""
+    python = str(python or sys.executable)
+
+    def make(folder):
+        program = Path(sysconfig.get_path("scripts"), "uv")
+        subprocess.run([program, "venv", "--quiet", "--relocatable", "--python", python, folder], check=True)
+        subprocess.run([program, "pip", "install", "--quiet", "--python", folder, *requirements], check=True)
+        (next(folder.glob("lib/python*/site-packages")) / "behind.pth").write_text(packages + "\n")
+
+    return (
+        cached(
+            f"env-{name}",
+            f"{os.path.realpath(python)} {os.path.realpath(packages or '/')} {requirements}",
+            make,
+        )
+        / "bin"
+    )
+
+
+def with_source():
+    """Variables under which a Python of `python_env` imports this checkout's rollbox."""
+    return {**os.environ, "PYTHONPATH": str(SOURCE)}
+
+
+def conda_program(program, package):
+    """The path of a program from conda-forge. `package` is NAME=VERSION."""
+    if not (installer := shutil.which("micromamba")):
+        if found := shutil.which(program):
+            return Path(found)
+        pytest.skip(f"needs {program} on PATH, or micromamba to install {package}")
+
+    def make(folder):
+        flags = ["--quiet", "--yes", "--override-channels", "--channel", "conda-forge"]
+        subprocess.run([installer, "create", *flags, "--prefix", folder / "prefix", package], check=True)
+
+    return cached(f"conda-{program}", package, make) / "prefix/bin" / program
