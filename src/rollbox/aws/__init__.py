@@ -1,0 +1,1 @@
+"""What the queue and the fleet both need of AWS: clients, and the instance metadata service. Private."""
