@@ -147,6 +147,65 @@ def test_a_tenant_pulls_only_from_its_registries_and_keeps_that_to_itself(server
         assert one.images.remove("kept:1")
 
 
+def test_a_digest_gives_no_access_to_a_layer_of_another(tenant, tmp_path):
+    secret = tiny(text := os.urandom(8).hex())
+    diff_ids = [*map(tiny_images.digest, secret.layers)]
+    with run_registry(tmp_path) as registry:
+        one, other = tenant(), tenant("--registries", registry.address)
+        one.images.load(secret.save(tmp_path / "secret.tar", "secret:1"))
+        # The first has the same image id too.
+        for settings in ({}, {"User": "0"}):
+            claim = tiny_images.TinyImage(tiny("mine").layers, settings, diff_ids=diff_ids)
+            name = registry.push(f"claim:{len(settings)}", claim)
+            for use, source in (
+                (other.images.load, claim.save(tmp_path / "claim.tar", "claim:1")),
+                (other.images.pull, name),
+                (other.sandbox, name),
+            ):
+                with pytest.raises(rollbox.InvalidInput, match="its content has the digest"):
+                    use(source)
+        assert [image.id for image in other.images.list() if image.id == secret.id] == []
+        with other.sandbox(registry.push("honest:1", secret)) as box:
+            assert box.read("/marker") == text.encode()
+
+
+def test_the_start_of_an_id_gives_no_access_to_an_image_of_another(tmp_path, token):
+    with (
+        run_registry(tmp_path) as registry,
+        Server(tmp_path / "server", {"registry_mirrors": [registry.address]}) as server,
+        server.connect() as one,
+        server.connect(token(server, "add", "other")) as other,
+    ):
+        [secret] = one.images.load(tiny("secret").save(tmp_path / "secret.tar", "secret:1"))
+        registry.push(f"library/{secret.id[7:19]}:latest", tiny("public"))
+        with other.sandbox(secret.id[7:19]) as box:
+            assert box.read("/marker") == b"public"
+
+
+def test_all_pools_of_a_tenant_count_together(tenant):
+    host = tenant("--sandboxes", 3)
+    host.prewarm(1, memory="64MiB")
+    host.prewarm(2, memory="64MiB")
+    with pytest.raises(rollbox.InvalidInput, match="asks for 4 sandboxes"):
+        host.prewarm(2, memory="65MiB")
+    host.prewarm(0, memory="64MiB")
+    assert host.prewarm(2, memory="65MiB") == 2
+    host.prewarm(0, memory="65MiB")
+
+
+@pytest.mark.slow
+def test_a_removed_token_keeps_only_what_has_a_lease(tmp_path, token):
+    with Server(tmp_path, {"client_grace": 1, "pool": 0}) as server, server.connect() as operator:
+        with server.connect(token(server, "add", "team")) as host:
+            host.prewarm(2, memory="64MiB")
+            leased, endless = host.sandbox(ttl=600), host.sandbox(ttl=600)
+            endless.renew(None)
+        token(server, "rm", "team")
+        eventually(lambda: server.logs("sandbox abandoned") and not operator.info().pooled)
+        with server.connect(token(server, "add", "team")) as host:
+            assert [box.id for box in host.sandboxes()] == [leased.id]
+
+
 @pytest.mark.parametrize(
     "registry", ["localhost", "localhost:5000", "a.localhost", "10.0.0.1:80", "[::1]", "0x7f.1", "box:1"]
 )

@@ -159,22 +159,26 @@ class Catalog:
         return await self._resolve(name)
 
     async def _resolve(self, name: str) -> Resolved:
-        image = self.store.find(name) or await self._pull(name)
+        image = self.store.find(name) or await self.pull_together(name)
         if image.id in self._held:
             return self._retained(image.id)
         return await self.keep(functools.partial(self.store.hold, image))
 
-    async def _pull(self, name: str) -> Image:
+    async def pull_together(self, name: str, known: frozenset[str] | None = None) -> Image:
+        """However many ask at once, it takes one thread. `known` is as in `intake.Known`."""
         if re.fullmatch("sha256:[0-9a-f]+|[0-9a-f]{64}", name):
             raise InvalidInput(f"there is no image {name} here: it may have been removed, pruned or evicted")
 
+        def work() -> Image:
+            return (self.store.find(name) if known is None else None) or self.store.pull(name, known=known)
+
         async def pull() -> Image:
             try:
-                return await self.run(lambda: self.store.find(name) or self.store.pull(name), slow=True)
+                return await self.run(work, slow=True)
             finally:
-                del self._pulls.tasks[name]
+                del self._pulls.tasks[name, known]
 
-        image: Image = await self._pulls.get(name, pull)
+        image: Image = await self._pulls.get((name, known), pull)
         return image
 
     def retain(self, root: Root) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -159,7 +159,10 @@ class Engine:
         counts.starts.add(time.monotonic() - asked)
         return instance
 
-    async def prewarm(self, request: SandboxRequest, count: int) -> int:
+    async def prewarm(
+        self, request: SandboxRequest, count: int, check: Callable[[Mapping[Shape, int]], None] | None = None
+    ) -> int:
+        """`check` may refuse all that the request's tenant would then keep ready."""
         if count > self._settings.pool_budget:
             raise InvalidInput(
                 f"cannot keep {count} ready: the setting pool_budget is {self._settings.pool_budget}"
@@ -169,6 +172,8 @@ class Engine:
             shape, policy = self._plan(request, image)
             if not can_pool(shape, policy):
                 raise InvalidInput("sandboxes with reserved cores, mounts or a disk cannot be pooled")
+            if check and count:
+                check(self.launcher.pools.pinned_by(shape.tenant) | {shape: count})
             return await self.launcher.pools.pin(shape, count)
         finally:
             self.catalog.release(image.root)

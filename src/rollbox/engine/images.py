@@ -25,18 +25,29 @@ class EngineImages:
             raise InvalidInput(f"there is no image {name!r} here")
         return image
 
-    async def pull(self, reference: str, progress: Callable[[int, int], None] | None) -> Image:
+    async def pull(
+        self, reference: str, progress: Callable[[int, int], None] | None, known: frozenset[str] | None = None
+    ) -> Image:
         store = self._catalog.store
-        return await self._catalog.run(lambda: store.pull(reference, progress), slow=True)
+        return await self._catalog.run(lambda: store.pull(reference, progress, known), slow=True)
+
+    async def pull_together(self, reference: str, known: frozenset[str]) -> Image:
+        return await self._catalog.pull_together(reference, known)
 
     async def fetch(self, reference: str) -> Image | None:
         resolved = await self._catalog.resolve(reference)
         self._catalog.release(resolved.root)
         return resolved.image
 
-    async def load(self, path: str, name: str | None, rename: Callable[[str], str] = str) -> Sequence[Image]:
+    async def load(
+        self,
+        path: str,
+        name: str | None,
+        rename: Callable[[str], str] = str,
+        known: frozenset[str] | None = None,
+    ) -> Sequence[Image]:
         store = self._catalog.store
-        return await self._catalog.run(lambda: store.load(path, name, rename), slow=True)
+        return await self._catalog.run(lambda: store.load(path, name, rename, known), slow=True)
 
     async def list(self) -> Sequence[Image]:
         return await self._catalog.run(self._catalog.store.images)

@@ -140,6 +140,13 @@ class Pools:
             self._refill(shape)
         return len(pool.launches)
 
+    def pinned_by(self, tenant: str) -> dict[Shape, int]:
+        return {
+            shape: pool.pinned
+            for shape, pool in self._pools.items()
+            if shape.tenant == tenant and pool.pinned
+        }
+
     def _evict(self, older_than: float) -> bool:
         for pool in self._pools.values():
             if pool.launches and pool.last_used < older_than:

@@ -32,6 +32,8 @@ class Assembly:
         self._work = work
         self._limit = limit
         self._stop = stop
+        self.unpacked: set[str] = set()
+        """The diff ids whose content it has read and checked."""
 
     def unpack(self, source: "Source", blobs: Sequence["Blob"], progress: Progress | None) -> tuple[str, ...]:
         if any(blob.size > self._limit for blob in blobs):
@@ -126,6 +128,7 @@ class Assembly:
             if not self._have(blob.diff_id):
                 tree, written = source.deliver(blob, consume)
                 self._layers.place(tree, blob.diff_id, written, durable=True)
+                self.unpacked.add(blob.diff_id)
         meter.set(blob, blob.size)
 
     def _restate(self, worker: Worker, stack: Sequence[str], also: list[bytes], *, durable: bool) -> str:

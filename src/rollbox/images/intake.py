@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from rollbox.images import oci
     from rollbox.images.assembly import Progress
 
+Known = frozenset[str] | None
+"""The layers that the caller may read already. It must deliver any other, even one that is here. None is all."""
+
 
 class Intake:
     def __init__(
@@ -32,11 +35,11 @@ class Intake:
         self._insecure = insecure
         self._layer_limit = layer_limit
         self._guard = threading.Lock()
-        self._pulls: dict[Reference, Future[Image]] = {}
+        self._pulls: dict[tuple[Reference, Known], Future[Image]] = {}
         self._stops: set[threading.Event] = set()
         self._closed = False
 
-    def pull(self, reference: str, progress: "Progress | None" = None) -> Image:
+    def pull(self, reference: str, progress: "Progress | None" = None, known: Known = None) -> Image:
         from concurrent.futures import Future
 
         parsed = parse_reference(reference)
@@ -44,12 +47,12 @@ class Intake:
             raise InvalidInput("the image 'host' is a view of this machine, and is never pulled")
         mine: Future[Image] = Future()
         with self._guard:
-            outcome = self._pulls.setdefault(parsed, mine)
+            outcome = self._pulls.setdefault((parsed, known), mine)
         if outcome is not mine:
             return outcome.result()
         try:
             with self._shelf.explained(f"pull {parsed}"), self._stoppable() as stop:
-                mine.set_result(self._pull(parsed, progress, stop))
+                mine.set_result(self._pull(parsed, progress, stop, known))
         except BaseException as error:
             mine.set_exception(
                 error if isinstance(error, Exception) else Fault(f"pulling {parsed} was cancelled")
@@ -57,10 +60,12 @@ class Intake:
             raise
         finally:
             with self._guard:
-                del self._pulls[parsed]
+                del self._pulls[parsed, known]
         return mine.result()
 
-    def load(self, path: str | Path, name: str | None, rename: Callable[[str], str]) -> list[Image]:
+    def load(
+        self, path: str | Path, name: str | None, rename: Callable[[str], str], known: Known
+    ) -> list[Image]:
         from rollbox.images.archive import open_archive
 
         given = [new_name(name)] if name is not None else None
@@ -74,7 +79,9 @@ class Intake:
             found = archive.images()
             if given and len({plan.id for plan, _ in found}) > 1:
                 raise InvalidInput("it has several images, so one name will not do")
-            made = [(self._import(archive, plan, work, holds, stop, None), names) for plan, names in found]
+            made = [
+                (self._import(archive, plan, work, holds, stop, None, known), names) for plan, names in found
+            ]
             for record, names in [(record, [*map(rename, given or names)]) for record, names in made]:
                 holds.enter_context(self._shelf.publish(record, names))
             unique = {record.id: record for record, _ in made}
@@ -89,7 +96,9 @@ class Intake:
             for stop in self._stops:
                 stop.set()
 
-    def _pull(self, reference: Reference, progress: "Progress | None", stop: threading.Event) -> Image:
+    def _pull(
+        self, reference: Reference, progress: "Progress | None", stop: threading.Event, known: Known
+    ) -> Image:
         from rollbox.images.assembly import wait_for
         from rollbox.images.registry import Registry
 
@@ -101,11 +110,12 @@ class Intake:
             now = self._shelf.catalog.named(name)
             if now and (reference.pinned or not before or before.id != now.id):
                 with contextlib.suppress(ImageGone), self._shelf.hold(now.id) as hold:
-                    return hold.image
+                    if known is None or known.issuperset(hold.image.layers):
+                        return hold.image
             registry = stack.enter_context(Registry(reference, self._mirrors, self._insecure, stop))
             plan = registry.resolve()
             with self._shelf.working() as work:
-                record = self._import(registry, plan, work, stack, stop, progress)
+                record = self._import(registry, plan, work, stack, stop, progress, known)
                 return stack.enter_context(self._shelf.publish(record, [name], pulled=True)).image
 
     def _import(
@@ -116,12 +126,24 @@ class Intake:
         holds: contextlib.ExitStack,
         stop: threading.Event,
         progress: "Progress | None",
+        known: Known,
     ) -> ImageRecord:
         from rollbox.images.assembly import Assembly
+        from rollbox.images.proof import prove
+
+        def prove_all_but(unpacked: Collection[str]) -> None:
+            for blob in plan.blobs:
+                if (
+                    known is not None
+                    and layer_name(blob.diff_id) not in known
+                    and blob.diff_id not in unpacked
+                ):
+                    prove(source, blob, self._layer_limit, stop)
 
         created = time.time() if plan.created is None else plan.created
         with contextlib.suppress(ImageGone):
             here = holds.enter_context(self._shelf.hold(plan.id)).image
+            prove_all_but(())
             return ImageRecord(plan.id, here.layers, False, plan.config, here.size, created)
         # The pins come first, so that the layers that a killed pull had finished are used, not collected.
         work.pin(layer_name(blob.diff_id) for blob in plan.blobs)
@@ -129,6 +151,7 @@ class Intake:
             self._shelf.collect()
         assembly = Assembly(self._shelf.layout, work, self._layer_limit, stop)
         layers = assembly.unpack(source, plan.blobs, progress)
+        prove_all_but(assembly.unpacked)
         return ImageRecord(plan.id, layers, False, plan.config, assembly.size(layers), created)
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from rollbox.errors import InvalidInput, RollboxError
 from rollbox.images.catalog import ImageRecord
 from rollbox.images.image import MAX_LAYERS, Image, ImageConfig, ImageGone, Pruned
-from rollbox.images.intake import Intake
+from rollbox.images.intake import Intake, Known
 from rollbox.images.layers import Work
 from rollbox.images.layout import Layout
 from rollbox.images.reference import new_name
@@ -70,13 +70,13 @@ class Store:
         with self._shelf.explained(f"use the image {image.id[:19]}"):
             return self._shelf.hold(image.id)
 
-    def pull(self, reference: str, progress: "Progress | None" = None) -> Image:
+    def pull(self, reference: str, progress: "Progress | None" = None, known: Known = None) -> Image:
         """Ask the registry what `reference` is now, and fetch the layers that are missing.
 
         `progress(done, total)` counts compressed bytes and is called from other threads. A caller that joins
         another thread's pull gets its outcome, but no progress.
         """
-        return self._intake.pull(reference, progress)
+        return self._intake.pull(reference, progress, known)
 
     def prefetch(self, references: Iterable[str]) -> dict[str, Image | RollboxError]:
         """Pull those that are not here yet. Each maps to its image or to its error."""
@@ -99,13 +99,17 @@ class Store:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def load(
-        self, path: str | Path, name: str | None = None, rename: Callable[[str], str] = str
+        self,
+        path: str | Path,
+        name: str | None = None,
+        rename: Callable[[str], str] = str,
+        known: Known = None,
     ) -> list[Image]:
         """Add the images of an archive, or none of them. `name` replaces the names of its only image.
 
         Each name, from either source, is stored as `rename` returns it.
         """
-        return self._intake.load(path, name, rename)
+        return self._intake.load(path, name, rename, known)
 
     def commit(
         self,

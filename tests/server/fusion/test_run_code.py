@@ -84,6 +84,11 @@ def test_files_go_in_and_come_out(run):
     assert (answer["status"], answer["files"]) == ("Success", {"out": encoded(b"\0\xff")})
 
 
+def test_a_file_that_cannot_be_written_is_a_sandbox_error(run):
+    answer = run("pass", files={"/proc/none/a": encoded(b"a")})
+    assert (answer["status"], answer["message"][:25]) == ("SandboxError", "cannot write /proc/none/a")
+
+
 def test_the_memory_limit_is_the_programs_own(run):
     answer = run("bytearray(300 << 20)", memory_limit_MB=200)
     assert "MemoryError" in answer["run_result"]["stderr"]

@@ -190,9 +190,10 @@ class Builds:
         except Exception as error:
             if not isinstance(error, RollboxError | Refused):
                 log_bug(error)
+            reason = str(error).encode(errors="backslashreplace").decode() or repr(error)
             job.status, job.reason = (
                 "error",
-                str(error).encode(errors="backslashreplace").decode() or repr(error),
+                reason.replace(f"{job.tenant.folder}/uploads", "the uploaded files"),
             )
 
     async def _build(self, job: _Job, recipe: Recipe) -> None:

@@ -118,10 +118,9 @@ class SandboxCalls:
     async def prewarm(self, request: SandboxRequest, count: int) -> int:
         await self._hub.check_open()
         self._hub.check_newest()
-        checked, wanted = policy.sandbox(self.token, request), Load()
-        wanted.add(self._size(checked), arguments.whole(count, "count", 0, 1_000_000))
-        policy.check_quota(self.token, Load(), wanted)
-        return await self._hub.engine.prewarm(await self._resolved(checked), count)
+        checked, count = policy.sandbox(self.token, request), arguments.whole(count, "count", 0, 1_000_000)
+        check = functools.partial(policy.check_pools, self.token)
+        return await self._hub.engine.prewarm(await self._resolved(checked), count, check)
 
     async def older(self) -> list[str]:
         self._hub.check_newest()

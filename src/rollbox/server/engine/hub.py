@@ -49,8 +49,15 @@ class Hub:
             raise Busy("the host is draining, and starts no new sandbox. Use another, or retry later")
 
     def tidy(self, seconds: float) -> None:
-        for tenant in self.tenants.values():
+        names = {token.name for token in self.orders.tokens}
+        for name, tenant in self.tenants.items():
             tenant.tidy()
+            removed = self.served.is_set() and name not in names
+            tenant.seconds_without_token = tenant.seconds_without_token + seconds if removed else 0
+            # Not at once: an editor may have moved the file of tokens aside for a moment.
+            if tenant.seconds_without_token > self.settings.client_grace:
+                tenant.seconds_without_token = 0
+                self._dismiss(name)
         for box in list(self.orphans):
             self.orphans[box] -= seconds
             if box.holders or not box.tied or box.instance.error:
@@ -60,3 +67,13 @@ class Hub:
                 box.instance.kill(
                     SandboxClosed("the sandbox had no ttl, and was closed when its client had gone")
                 )
+
+    def _dismiss(self, name: str) -> None:
+        """Ends what nobody can reach any more, and no lease would end."""
+        pools = self.engine.launcher.pools
+        for shape in pools.pinned_by(name):
+            pools.forget(shape)
+        for box in self.tenants[name].boxes.values():
+            if not box.expires:
+                log("sandbox abandoned", sandbox=box.info.id, tenant=name)
+                box.instance.kill(SandboxClosed("the sandbox had no ttl, and its token was removed"))

@@ -127,8 +127,10 @@ class TenantImages:
         if _ID.fullmatch(name):
             raise InvalidInput(f"there is no image {name} here: it may have been removed, pruned or evicted")
         self._check_pull(name)
-        pulled = await self._images.fetch(name)
-        return pulled and self._pulled(pulled, name)
+        return self._pulled(await self._images.pull_together(name, await self._known()), name)
+
+    async def _known(self) -> frozenset[str]:
+        return frozenset(layer for image in await self.all() for layer in image.layers)
 
     async def resolve(self, name: str) -> str:
         """What the engine is to be asked for. It pulls the image if it is not here."""
@@ -152,13 +154,13 @@ class TenantImages:
             raise InvalidInput(
                 f"{reference} is the operator's image here, and only an admin token may replace it"
             )
-        image = await self._images.pull(reference, progress)
+        image = await self._images.pull(reference, progress, await self._known())
         if (own := await self._own(reference)) and own.id != image.id:
             await self.remove(reference)
         return (self._view(image) or image) if operators else self._pulled(image, reference)
 
     async def load(self, path: str, name: str | None) -> list[Image]:
-        return [*map(self.made, await self._images.load(path, name, self.stored_name))]
+        return [*map(self.made, await self._images.load(path, name, self.stored_name, await self._known()))]
 
     async def all(self) -> Sequence[Image]:
         return [*filter(None, map(self._view, await self._images.list()))]

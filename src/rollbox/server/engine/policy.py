@@ -1,5 +1,6 @@
 """What a token may ask for. A served caller may not be our client, so its requests are checked again here."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import structs
@@ -11,6 +12,7 @@ from rollbox.engine.requests import ForkRequest, JobRequest, SandboxRequest
 from rollbox.errors import Busy, InvalidInput
 from rollbox.guest import wire
 from rollbox.images.reference import normal_registry
+from rollbox.isolation.backend import Shape
 from rollbox.server.control import Load
 from rollbox.server.tokens import Token, within
 from rollbox.spec import Network, format_size
@@ -97,6 +99,18 @@ def check_quota(token: Token, held: Load, wanted: Load) -> None:
         if asks > most:
             raise InvalidInput(f"{quota}, and this asks for {show(asks)}")
         raise Busy(f"{quota}, with {show(has)} in use. Close a sandbox, or retry later")
+
+
+def check_pools(token: Token, pinned: Mapping[Shape, int]) -> None:
+    wanted = Load()
+    for shape, count in pinned.items():
+        wanted.add(Load(1, shape.cpus, shape.memory), count)
+    try:
+        check_quota(token, Load(), wanted)
+    except InvalidInput as error:
+        raise InvalidInput(
+            f"{error}, counting all that it keeps ready. prewarm(0, ...) gives up a pool"
+        ) from None
 
 
 def check_registry(token: Token, registry: str) -> None:

@@ -105,6 +105,7 @@ class Tenant:
         self.boxes: dict[str, Box] = {}
         self.load = Load()
         self.elsewhere = Load()
+        self.seconds_without_token = 0.0
         self.makings: OrderedDict[str, _Making] = OrderedDict()
         self._gone: OrderedDict[str, Failure] = OrderedDict()
         self._kept: OrderedDict[tuple[Box, str], tuple[float, int]] = OrderedDict()

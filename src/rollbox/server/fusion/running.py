@@ -58,7 +58,10 @@ async def run(host: Host, asked: RunRequest, place: Place) -> Answer:
 
         for path, content in asked.files.items():
             if content is not None and "IGNORE_THIS_FILE" not in path:
-                await box.write(path, content)
+                try:
+                    await box.write(path, content)
+                except FileError as error:
+                    return Answer("SandboxError", f"cannot write {path:.200}: {error.strerror}")
         compiled = ran = None
         if is_python:
             result = await box.run_python(
