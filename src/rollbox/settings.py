@@ -61,6 +61,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     tls_cert: str = ""
     tls_key: str = ""
     tokens_file: str = ""
+    metadata_endpoint: str = ""
     client_grace: Annotated[float, Meta(gt=0, le=1e8)] = 60.0
     request_timeout: Annotated[float, Meta(gt=0, le=3600)] = 10.0
 
