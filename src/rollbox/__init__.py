@@ -27,7 +27,18 @@ if TYPE_CHECKING:
     from rollbox.rollouts.grading import grade
     from rollbox.rollouts.tasks._records import Group, Rollout, Step
     from rollbox.rollouts.tasks._sync import Episode, TaskEnv, open_task, run_tasks
-    from rollbox.spec import FileInfo, HostInfo, Mount, Placement, Problem, Result, Usage
+    from rollbox.spec import (
+        Device,
+        FileInfo,
+        Gpu,
+        HostInfo,
+        Mount,
+        NeuronDevice,
+        Placement,
+        Problem,
+        Result,
+        Usage,
+    )
 
 # Imported on first use, so that `import rollbox` costs a trainer nothing.
 _HOMES = {
@@ -37,19 +48,32 @@ _HOMES = {
     "rollouts.grading": ("grade",),
     "rollouts.tasks._records": ("Group", "Rollout", "Step"),
     "rollouts.tasks._sync": ("Episode", "TaskEnv", "open_task", "run_tasks"),
-    "spec": ("FileInfo", "HostInfo", "Mount", "Placement", "Problem", "Result", "Usage"),
+    "spec": (
+        "Device",
+        "FileInfo",
+        "Gpu",
+        "HostInfo",
+        "Mount",
+        "NeuronDevice",
+        "Placement",
+        "Problem",
+        "Result",
+        "Usage",
+    ),
 }
 
 __all__ = [
     "BuildFailed",
     "Busy",
     "Connection",
+    "Device",
     "Episode",
     "ExposedPort",
     "Fault",
     "FileError",
     "FileInfo",
     "FileMissing",
+    "Gpu",
     "Group",
     "Host",
     "HostInfo",
@@ -58,6 +82,7 @@ __all__ = [
     "Images",
     "InvalidInput",
     "Mount",
+    "NeuronDevice",
     "Placement",
     "Problem",
     "Process",

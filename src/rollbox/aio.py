@@ -22,18 +22,31 @@ from rollbox.images.image import Image, ImageConfig, Pruned
 from rollbox.rollouts.grading import agrade as grade
 from rollbox.rollouts.tasks._aio import Episode, TaskEnv, open_task, run_tasks
 from rollbox.rollouts.tasks._records import Group, Rollout, Step
-from rollbox.spec import FileInfo, HostInfo, Mount, Placement, Problem, Result, Usage
+from rollbox.spec import (
+    Device,
+    FileInfo,
+    Gpu,
+    HostInfo,
+    Mount,
+    NeuronDevice,
+    Placement,
+    Problem,
+    Result,
+    Usage,
+)
 
 __all__ = [
     "BuildFailed",
     "Busy",
     "Connection",
+    "Device",
     "Episode",
     "ExposedPort",
     "Fault",
     "FileError",
     "FileInfo",
     "FileMissing",
+    "Gpu",
     "Group",
     "Host",
     "HostInfo",
@@ -42,6 +55,7 @@ __all__ = [
     "Images",
     "InvalidInput",
     "Mount",
+    "NeuronDevice",
     "Placement",
     "Problem",
     "Process",

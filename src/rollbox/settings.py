@@ -15,6 +15,7 @@ SYSTEM_SETTINGS_FILE = "/etc/rollbox/config.toml"
 _Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 _SIZES: tuple[str, ...] = ("memory", "memory_headroom", "warm_memory", "image_budget", "layer_limit")
 _SIZES += ("firecracker_cache_budget", "disk_bandwidth", "network_bandwidth")
+_SIZES += ("gpu_context_memory",)
 _CHOICES = {"policy": POLICIES, "isolation": ("auto", "container", "firecracker")}
 _LISTS = ("mounts", "network_exceptions", "dns", "registry_mirrors", "insecure_registries")
 
@@ -57,6 +58,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     memory_headroom: int = 256 * MIB
     queue_size: _Count = 16384
     queue_timeout: Annotated[float, Meta(ge=0, le=1e8)] = 600.0
+    strict_devices: bool = False
+    device_root: str = "/"
+    driver_timeout: Annotated[float, Meta(gt=0, le=3600)] = 20.0
+    gpu_context_memory: int = 512 * MIB
+    gpu_compute_overcommit: Annotated[float, Meta(ge=1, le=100)] = 2.0
+    gpu_recovery_timeout: Annotated[float, Meta(ge=0, le=3600)] = 15.0
+    neuron: bool = False
     listen: str = "127.0.0.1:7655"
     tls_cert: str = ""
     tls_key: str = ""
@@ -71,6 +79,8 @@ def load_settings(given: Mapping[str, Any] | None = None) -> Settings:
         raise InvalidInput(f"settings must be a dict, not {type(given).__name__}")
     path, stored = _read_file()
     values = {name: _check(name, value, f"{name} in {path}") for name, value in stored.items()}
+    if text := os.environ.get("ECS_ENABLE_INF_SUPPORT"):
+        values["neuron"] = text.strip().lower() in ("1", "t", "true")
     for name in Settings.__struct_fields__:
         if text := os.environ.get(variable := f"ROLLBOX_{name.upper()}"):
             # An empty entry of `mounts` would stand for the working directory.
@@ -80,7 +90,7 @@ def load_settings(given: Mapping[str, Any] | None = None) -> Settings:
     data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
     values["home"] = _absolute(values.get("home") or f"{data}/rollbox")
     # The keeper has another working directory, and the caller's may change.
-    for name in filter(values.get, ("runtime_dir", "disk_dir")):
+    for name in filter(values.get, ("runtime_dir", "device_root", "disk_dir")):
         values[name] = _absolute(values[name])
     if values.get("mounts"):
         values["mounts"] = tuple(map(_absolute, values["mounts"]))

@@ -56,6 +56,8 @@ class Result(Struct, frozen=True):
     seconds: float
     cpu_wait: float = 0.0
     """Seconds spent waiting for a CPU. Measured only with `own_cpu=True`."""
+    gpu_oom: bool = False
+    """While it ran, the sandbox overran its `gpu_memory` and had its GPU processes killed."""
 
 
 class Usage(Struct, frozen=True):
@@ -90,6 +92,54 @@ class Problem(Struct, frozen=True):
         return f"{self.cause}. Fix: {self.fix}"
 
 
+class Device(Struct, frozen=True):
+    """An accelerator that a sandbox has, or a part of one."""
+
+    kind: str
+    """`gpu` or `neuron`."""
+    id: str
+    index: int
+    """As `HostInfo` counts them. Inside the sandbox, its own devices count from 0."""
+    memory_mib: int | None = None
+    """The size of a share."""
+    cores: tuple[int, ...] = ()
+    """Of a Neuron device."""
+
+
+class Gpu(Struct, frozen=True):
+    """`uuid` and `memory_mib` are None where they cannot be read. The bookings are those of every engine."""
+
+    uuid: str | None
+    memory_mib: int | None
+    """Usable: the total, less what the driver keeps."""
+    index: int = 0
+    model: str = ""
+    minor: int | None = None
+    node: int | None = None
+    pci: str = ""
+    driver: str = ""
+    vgpu: bool = False
+    mig: bool = False
+    taken: bool = False
+    """A sandbox has the whole of it."""
+    shares: int = 0
+    reserved_mib: int = 0
+    free_mib: int = 0
+    """The largest `gpu_memory` that it has room for now."""
+    used_mib: int | None = None
+    quarantine: str | None = None
+    """Why it is given to nobody."""
+
+
+class NeuronDevice(Struct, frozen=True):
+    id: str
+    index: int
+    cores: int
+    model: str = ""
+    node: int | None = None
+    free_cores: int = 0
+
+
 class HostInfo(Struct, frozen=True):
     version: str
     isolation: str
@@ -108,9 +158,10 @@ class HostInfo(Struct, frozen=True):
     queued: int
     capabilities: tuple[str, ...]
     problems: tuple[Problem, ...]
-    gpus: tuple[()] = ()
+    gpus: tuple[Gpu, ...] = ()
     disk_available: int = 0
     """Bytes free where sandboxes with `disk=` keep their writes."""
+    neuron: tuple[NeuronDevice, ...] = ()
 
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)(b?)|b?)\s*", re.IGNORECASE | re.ASCII)

@@ -77,7 +77,7 @@ def test_a_bad_argument(box, name):
 
 def test_what_is_not_offered_is_refused_only_when_asked_for(host):
     host.sandbox(gpus=0, gpu_memory=None, nested=False).close()
-    for name, value in {"gpus": 1, "gpu_memory": "1GiB", "nested": True}.items():
+    for name, value in {"nested": True}.items():
         with pytest.raises(rollbox.Unsupported, match=f"Fix: leave out {name}="):
             host.sandbox(**{name: value})
 

@@ -85,7 +85,7 @@ class Room:
             yield await stack.enter_async_context(box)
 
     async def _size(self, options: SandboxOptions, writes: int | None) -> None:
-        self.memory, cpus, self.disk = sizes(self._limits, await self._host.info(), writes)
+        self.memory, cpus, self.disk = sizes(self._limits, await self._host.info(devices=False), writes)
         options.update({"memory": self.memory, "cpus": cpus, "disk": self.disk})
 
     async def _open_on_default_disk(

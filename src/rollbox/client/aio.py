@@ -48,8 +48,9 @@ class Host(Closing):
         """The live sandboxes that have all of `labels`."""
         return [Sandbox(handle) for handle in await self._driver.list(arguments.labels(labels))]
 
-    async def info(self) -> HostInfo:
-        return await self._driver.info()
+    async def info(self, *, devices: bool = True) -> HostInfo:
+        """With `devices=False` it leaves out accelerators, and so never waits for their driver."""
+        return await self._driver.info(devices)
 
     async def close(self) -> None:
         """An embedded host closes its sandboxes too. A served one soon closes those that have no ttl."""

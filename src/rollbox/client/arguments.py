@@ -28,7 +28,7 @@ CommandLine = str | Sequence[Path]
 NetworkPolicy = Literal["none", "outbound"] | bool | Sequence[str] | None
 Reserve = bool | Literal["core", "core-sibling", "core-pool", "thread"]
 _RESERVE_POLICIES = get_args(get_args(Reserve)[1])
-_NOT_OFFERED = {"gpus": "GPU", "gpu_memory": "GPU", "nested": "containers of its own"}
+_NOT_OFFERED = {"nested": "containers of its own"}
 
 
 class SandboxOptions(TypedDict, total=False):
@@ -45,8 +45,11 @@ class SandboxOptions(TypedDict, total=False):
     mounts: Sequence[Mount | str] | None
     preload: Sequence[str] | None
     reserve: Reserve
-    gpus: int | None
+    gpus: int | Sequence[str | int] | None
     gpu_memory: int | str | None
+    gpu_device: str | int | None
+    neuron_devices: int | None
+    neuron_cores: int | None
     nested: bool
     sudo: bool
     ttl: float | None
@@ -196,6 +199,35 @@ def _module(name: Any) -> str:
     return str(name)
 
 
+def _device_name(value: Any, what: str) -> str:
+    return text(str(value) if type(value) is int else value, what, 128).strip()
+
+
+def _devices(get: Callable[..., Any]) -> dict[str, Any]:
+    gpus, share, device = get("gpus"), get("gpu_memory"), get("gpu_device")
+    asked = {
+        name: whole(get(name), name, 1, 4096) for name in ("neuron_devices", "neuron_cores") if get(name)
+    }
+    if not (gpus or share or asked) and device is None:
+        return {}
+    if gpus and share:
+        raise InvalidInput(
+            "give gpus= for whole GPUs or gpu_memory= for a share of one, not both. gpu_device= names a share's GPU"
+        )
+    if device is not None and not share:
+        raise InvalidInput("gpu_device= names the GPU of a share: give gpu_memory= too, or use gpus=[ID]")
+    if isinstance(gpus, list | tuple):
+        gpus = tuple(_device_name(each, "a GPU's id") for each in _items(gpus, "gpus", 256))
+    elif gpus and (type(gpus) is not int or gpus < 0 or gpus > 4096):
+        raise InvalidInput(f"gpus must be a count, or a list of UUIDs and indices, not {gpus!r:.80}")
+    return {
+        "gpus": gpus or 0,
+        "gpu_memory": size(share, "gpu_memory", MIB, MAX_DISK) if share else None,
+        "gpu_device": None if device is None else _device_name(device, "gpu_device"),
+        **asked,
+    }
+
+
 def sandbox_request(name_or_image: Image | str, options: SandboxOptions) -> SandboxRequest:
     for name in options.keys() - SandboxOptions.__annotations__.keys():
         raise InvalidInput(
@@ -234,4 +266,5 @@ def sandbox_request(name_or_image: Image | str, options: SandboxOptions) -> Sand
         labels=labels(get("labels")),
         network=parse_network(get("network")),
         default_network=get("network") is None,
+        **_devices(get),
     )

@@ -20,9 +20,8 @@ def result_of(handle: Handle, job: Job, stdout: bytes, stderr: bytes, truncated:
     assert ending
     truncated |= bool(ending.flags & wire.TRUNCATED)
     status = handle.status(ending)
-    return Result(
-        status, ending.exit_code, stdout, stderr, truncated, ending.seconds, job.queued + ending.cpu_wait
-    )
+    waited, gpu_oom = job.queued + ending.cpu_wait, bool(ending.flags & wire.GPU_OOM)
+    return Result(status, ending.exit_code, stdout, stderr, truncated, ending.seconds, waited, gpu_oom)
 
 
 class _Capped:

@@ -15,7 +15,7 @@ from rollbox.errors import InvalidInput
 from rollbox.guest import wire
 from rollbox.guest.job import Job
 from rollbox.images.image import Image, ImageConfig
-from rollbox.spec import Placement, Result, Usage, format_size
+from rollbox.spec import Device, Placement, Result, Usage, format_size
 
 
 def _output_limit(value: int | str) -> int:
@@ -45,6 +45,10 @@ class Sandbox(Files, Closing):
     @property
     def placement(self) -> Placement:
         return self._handle.info.placement
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self._handle.info.devices
 
     @property
     def workdir(self) -> str:

@@ -10,7 +10,7 @@ from rollbox.client import aio, images, ports, process, sandbox
 from rollbox.client.background import run
 from rollbox.client.opening import Closing
 from rollbox.errors import InvalidInput
-from rollbox.spec import Placement
+from rollbox.spec import Device, Placement
 
 __all__ = ["Connection", "ExposedPort", "Host", "Images", "Process", "Sandbox", "connect", "run"]
 
@@ -116,6 +116,7 @@ class Sandbox(_Wrapper[sandbox.Sandbox]):
     id = _Forward[str]()
     isolation = _Forward[str]()
     placement = _Forward[Placement]()
+    devices = _Forward[tuple[Device, ...]]()
     workdir = _Forward[str]()
     labels = _Forward[dict[str, str]]()
     paused = _Forward[bool]()

@@ -60,6 +60,10 @@ class Engine:
         isolation = settings.isolation if request.isolation == "auto" else request.isolation
         if isolation not in (self._machine.backend.name, "firecracker", "auto"):
             raise Unsupported(f"isolation {isolation!r} is not available. Fix: use container or firecracker")
+        if request.gpus or request.gpu_memory or request.neuron_devices or request.neuron_cores:
+            raise Unsupported(
+                "this version of rollbox gives a sandbox no GPU. Fix: leave out gpus= and gpu_memory="
+            )
         policy = settings.policy
         if request.reserve:
             usual: Policy = policy if policy in EXCLUSIVE else "thread"
@@ -194,7 +198,7 @@ class Engine:
     def metrics(self) -> Figures:
         return census.figures(self._machine, self.launcher, self._services.counts)
 
-    async def info(self) -> HostInfo:
+    async def info(self, devices: bool = True) -> HostInfo:
         if self._closing:
             raise SandboxClosed("the host is closed")
         return await census.host_info(self._settings, self._machine, self.launcher)

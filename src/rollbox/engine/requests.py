@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from rollbox.spec import Mount, Network, Placement, Policy
+from rollbox.spec import Device, Mount, Network, Placement, Policy
 
 
 class SandboxRequest(Struct, frozen=True, kw_only=True):
@@ -29,6 +29,12 @@ class SandboxRequest(Struct, frozen=True, kw_only=True):
     """Set by a served host. Tenants share no pool and no warm interpreter."""
     share: int = 1
     """How many of the tenant's waiting requests go ahead in each of its turns."""
+    gpus: int | tuple[str, ...] = 0
+    """A count, or UUIDs and indices."""
+    gpu_memory: int | None = None
+    gpu_device: str | None = None
+    neuron_devices: int = 0
+    neuron_cores: int = 0
 
 
 class ForkRequest(Struct, frozen=True, kw_only=True):
@@ -50,6 +56,7 @@ class SandboxInfo(Struct, frozen=True):
     memory: int
     workdir: str
     labels: dict[str, str]
+    devices: tuple[Device, ...] = ()
 
 
 class JobRequest(Struct, frozen=True):

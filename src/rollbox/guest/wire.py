@@ -17,6 +17,8 @@ HELLO, STARTED, STDOUT, STDERR, CREDIT, EXIT, FAULT = range(64, 71)
 JOB_EXEC, JOB_PYTHON, JOB_FILES, JOB_PORT, JOB_USAGE, JOB_PAUSE, JOB_RESUME = range(7)
 WITH_INPUT, WITH_PTY, ANNOUNCE, EXCUSE_CPU_WAIT, WITH_SOCKET = 1, 2, 4, 8, 16
 TIMED_OUT, TRUNCATED, OOM_KILL, EARLIER_OOM_KILL = 1, 2, 4, 8
+GPU_OOM = 1 << 31
+"""Set by the engine, which alone sees a share's use."""
 
 HEADER = struct.Struct("<III")
 U32 = struct.Struct("<I")

@@ -10,6 +10,7 @@ from msgspec import Struct
 from rollbox.errors import RollboxError
 from rollbox.guest.connection import SetupFailed
 from rollbox.isolation.keeper import Death
+from rollbox.machine.attachment import Attachment
 from rollbox.machine.ids import IdMap
 from rollbox.spec import Mount, Network, Placement, Usage
 
@@ -46,6 +47,7 @@ class Shape(Struct, frozen=True, cache_hash=True):
     origin: "Snapshot | None" = None
     """For a live fork: its parent's memory."""
     tenant: str = ""
+    devices: Attachment | None = None
 
     @property
     def roots(self) -> list[Root]:

@@ -183,8 +183,11 @@ class ServedDriver:
         newest = await self.on_newest(lambda link: self._look(link, "matching", labels))
         return [*dict.fromkeys(older + newest)]
 
-    async def info(self) -> HostInfo:
-        info: HostInfo = await self.on_newest(lambda link: link.call("info", HostInfo))
+    async def info(self, devices: bool = True) -> HostInfo:
+        def ask(link: Link) -> Awaitable[Any]:
+            return link.call("full_info" if devices and "gpus" in link.welcome.options else "info", HostInfo)
+
+        info: HostInfo = await self.on_newest(ask)
         return info
 
     async def close(self) -> None:

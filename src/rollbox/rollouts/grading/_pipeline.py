@@ -55,7 +55,7 @@ async def grade_in_order(
     window: int = _WINDOW,
 ) -> None:
     """Each job's callback is called in input order, and `on_finish` as soon as any job ends."""
-    cpus = (await host.info()).cpus
+    cpus = (await host.info(devices=False)).cpus
     order = _Order(window)
     numbered = enumerate(jobs)
     # The engine runs one sample per CPU. The spare lanes make and close sandboxes meanwhile.

@@ -36,7 +36,7 @@ class Run:
         self._options, self._on_rollout, self._on_group = options, on_rollout, on_group
 
     async def run(self, host: Host) -> None:
-        parallel = self._parallel or _PER_CPU * (await host.info()).cpus
+        parallel = self._parallel or _PER_CPU * (await host.info(devices=False)).cpus
         slots, waiting = asyncio.Semaphore(parallel), iter(self._tasks.items())
 
         async def work() -> None:

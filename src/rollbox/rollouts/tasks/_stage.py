@@ -96,7 +96,10 @@ class Stage:
         )
         self._config = image.config if image else ImageConfig()
         self._image, built = image, time.monotonic()
-        self._reserves = bool(self._disk) or (await self._host.info()).policy not in ("shared", "unpinned")
+        self._reserves = bool(self._disk) or (await self._host.info(devices=False)).policy not in (
+            "shared",
+            "unpinned",
+        )
         async with await self.create(image, self._network) as box:
             try:
                 if not image or image.on_host:

@@ -49,7 +49,10 @@ async def create(service: Service, tenant: Tenant, source: Source, asked: NewSan
     try:
         box = await tenant.caller.host.sandbox(fitted.image, **options)
     except Unsupported as error:
-        if options["network"] in ("none", []) or "network" in (await tenant.caller.host.info()).capabilities:
+        if (
+            options["network"] in ("none", [])
+            or "network" in (await tenant.caller.host.info(devices=False)).capabilities
+        ):
             raise
         raise Unsupported(f"{error}, or create the sandbox with allow_internet_access=False") from None
     info, disk = handle_of(box).info, options.get("disk")

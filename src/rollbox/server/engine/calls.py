@@ -141,8 +141,15 @@ class SandboxCalls:
         ]
 
     async def info(self) -> HostInfo:
+        """Without devices, which an older client cannot decode."""
+        return await self._info(devices=False)
+
+    async def full_info(self) -> HostInfo:
+        return await self._info(devices=True)
+
+    async def _info(self, devices: bool) -> HostInfo:
         self._hub.check_newest()
-        info = await self._hub.engine.info()
+        info = await self._hub.engine.info(devices)
         return structs.replace(info, sandboxes=len(self._tenant.boxes) + self._tenant.elsewhere.sandboxes)
 
     async def usage(self, sandbox: str) -> Usage:

@@ -78,7 +78,7 @@ class Run:
             while piece := await job.read():
                 await self._add(piece)
             ending = await job.wait()
-            flags = ending.flags if instance.status(ending) == "oom" else ending.flags & ~wire.OOM_KILL
+            flags = ending.flags & ~wire.OOM_KILL | (wire.OOM_KILL if instance.status(ending) == "oom" else 0)
             self.ending = structs.replace(ending, flags=flags, cpu_wait=ending.cpu_wait + job.queued)
         except RollboxError as error:
             self.error = error

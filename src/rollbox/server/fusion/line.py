@@ -50,7 +50,7 @@ class Line:
 
     async def _turns_of(self, caller: Caller) -> asyncio.Semaphore:
         if caller.name not in self._turns:
-            cpus = (await caller.host.info()).cpus
+            cpus = (await caller.host.info(devices=False)).cpus
             self._turns.setdefault(caller.name, asyncio.Semaphore(_TURNS_PER_CPU * cpus))
         return self._turns[caller.name]
 
