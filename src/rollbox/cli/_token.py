@@ -32,6 +32,7 @@ def _network(text: str) -> Network:
 
 
 _POLICY = "none, outbound, or domains and CIDRs with commas"
+_SWITCHES = {"admin": "it may drain the host", "nested": "its sandboxes may run Docker"}
 # Those that have no limit by default also take `unlimited`.
 _FIELDS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     "sandboxes": ("N", _number(int, 0, 1e9), "the most sandboxes at once"),
@@ -65,9 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if name in ("add", "set"):
             for field, (metavar, _, about) in _FIELDS.items():
                 command.add_argument(f"--{field.replace('_', '-')}", metavar=metavar, help=about)
-            command.add_argument(
-                "--admin", action=argparse.BooleanOptionalAction, help="it may drain the host"
-            )
+            for field, about in _SWITCHES.items():
+                command.add_argument(f"--{field}", action=argparse.BooleanOptionalAction, help=about)
             command.epilog = "`unlimited` lifts a limit."
         if name in ("add", "ls", "rotate"):
             command.add_argument("--json", action="store_true", help="print JSON")
@@ -79,7 +79,7 @@ def _path(args: argparse.Namespace) -> str:
 
 
 def _changed(token: Token, args: argparse.Namespace) -> Token:
-    changes: dict[str, Any] = {} if args.admin is None else {"admin": args.admin}
+    changes: dict[str, Any] = {name: on for name in _SWITCHES if (on := getattr(args, name)) is not None}
     for field, (_, parse, _) in _FIELDS.items():
         if (text := getattr(args, field)) is not None:
             lifted = text == "unlimited" and getattr(Token("", ""), field) is None
@@ -142,7 +142,7 @@ def _remove(args: argparse.Namespace) -> int:
 
 
 def _describe(token: Token) -> dict[str, Any]:
-    described = {name: getattr(token, name) for name in ("name", "admin", *_FIELDS)}
+    described = {name: getattr(token, name) for name in ("name", *_SWITCHES, *_FIELDS)}
     for name in ("network", "max_network"):
         policy = described[name]
         described[name] = "outbound" if policy.outbound else ",".join(policy.domains + policy.cidrs) or "none"
@@ -158,7 +158,7 @@ def _list(args: argparse.Namespace) -> int:
         return 0
     rows = [[name.upper().replace("_", " ") for name in found[0]]]
     for token in found:
-        token["admin"] = "yes" if token["admin"] else "no"
+        token |= {name: "yes" if token[name] else "no" for name in _SWITCHES}
         token["memory"] = token["memory"] and format_size(token["memory"])
         token["registries"] = None if token["registries"] is None else ",".join(token["registries"]) or "none"
         rows.append(

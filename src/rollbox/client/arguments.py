@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 from rollbox.client.network import parse_network
 from rollbox.engine.requests import SandboxRequest
-from rollbox.errors import InvalidInput, Unsupported
+from rollbox.errors import InvalidInput
 from rollbox.images.image import Image
 from rollbox.spec import GIB, KIB, MIB, Mount, MountMode, format_size, parse_size
 
@@ -28,7 +28,6 @@ CommandLine = str | Sequence[Path]
 NetworkPolicy = Literal["none", "outbound"] | bool | Sequence[str] | None
 Reserve = bool | Literal["core", "core-sibling", "core-pool", "thread"]
 _RESERVE_POLICIES = get_args(get_args(Reserve)[1])
-_NOT_OFFERED = {"nested": "containers of its own"}
 
 
 class SandboxOptions(TypedDict, total=False):
@@ -243,11 +242,9 @@ def sandbox_request(name_or_image: Image | str, options: SandboxOptions) -> Sand
         raise InvalidInput(
             f"reserve must be True, False or one of {', '.join(_RESERVE_POLICIES)}, not {reserve!r}"
         )
-    if get("sudo") not in (None, False, True):
-        raise InvalidInput(f"sudo must be True or False, not {get('sudo')!r}")
-    for name, thing in _NOT_OFFERED.items():
-        if get(name):
-            raise Unsupported(f"this version of rollbox gives a sandbox no {thing}. Fix: leave out {name}=")
+    for name in ("sudo", "nested"):
+        if get(name) not in (None, False, True):
+            raise InvalidInput(f"{name} must be True or False, not {get(name)!r}")
     memory, disk, workdir, preload = get("memory"), get("disk"), get("workdir"), get("preload")
     return SandboxRequest(
         image=image(name_or_image),
@@ -258,7 +255,8 @@ def sandbox_request(name_or_image: Image | str, options: SandboxOptions) -> Sand
         mounts=tuple(map(mount, _items(get("mounts") or (), "mounts", MAX_MOUNTS))),
         preload=None if preload is None else tuple(map(_module, _items(preload, "preload", 256))),
         reserve=reserve,
-        sudo=bool(get("sudo")),
+        sudo=bool(get("sudo") or get("nested")),
+        nested=bool(get("nested")),
         env=environment(get("env")),
         workdir=None if workdir is None else absolute(workdir, "workdir"),
         user=user(get("user")),

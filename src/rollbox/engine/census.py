@@ -61,6 +61,7 @@ async def host_info(settings: Settings, machine: Machine, launcher: Launcher) ->
         "images",
         "fork",
         *["users"] * (backend.ids.count > 1),
+        *["nested"] * (backend.ids.kind == "root"),
     ]
     if lack := backend.network_problem():
         problems.append(lack)

@@ -85,7 +85,12 @@ class Engine:
             request.preload,
             request.sudo,
             tenant=request.tenant,
+            nested=request.nested,
         )
+        if request.nested:
+            from rollbox.engine import nesting
+
+            nesting.check(shape, isolation, self._machine.backend.ids)
         if isolation == "firecracker":
             shape = structs.replace(shape, isolation=isolation)
             self.launcher.microvms().check(shape)
@@ -152,6 +157,10 @@ class Engine:
                 await _make_directory(instance, workdir)
             if request.network:
                 await instance.set_network(request.network)
+            if shape.nested:
+                from rollbox.engine import nesting
+
+                await nesting.start_docker(instance, self._settings)
             if instance.error:
                 raise instance.error
         except BaseException:
@@ -175,7 +184,7 @@ class Engine:
         try:
             shape, policy = self._plan(request, image)
             if not can_pool(shape, policy):
-                raise InvalidInput("sandboxes with reserved cores, mounts or a disk cannot be pooled")
+                raise InvalidInput("sandboxes with reserved cores, mounts, a disk or Docker cannot be pooled")
             if check and count:
                 check(self.launcher.pools.pinned_by(shape.tenant) | {shape: count})
             return await self.launcher.pools.pin(shape, count)

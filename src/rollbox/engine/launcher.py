@@ -248,4 +248,4 @@ class Launcher:
 
 
 def can_pool(shape: Shape, policy: Policy) -> bool:
-    return policy not in EXCLUSIVE and not (shape.mounts or shape.disk or shape.is_fork)
+    return policy not in EXCLUSIVE and not (shape.mounts or shape.disk or shape.nested or shape.is_fork)

@@ -29,6 +29,7 @@ class SandboxRequest(Struct, frozen=True, kw_only=True):
     """Set by a served host. Tenants share no pool and no warm interpreter."""
     share: int = 1
     """How many of the tenant's waiting requests go ahead in each of its turns."""
+    nested: bool = False
     gpus: int | tuple[str, ...] = 0
     """A count, or UUIDs and indices."""
     gpu_memory: int | None = None

@@ -47,6 +47,7 @@ class Shape(Struct, frozen=True, cache_hash=True):
     origin: "Snapshot | None" = None
     """For a live fork: its parent's memory."""
     tenant: str = ""
+    nested: bool = False
     devices: Attachment | None = None
 
     @property

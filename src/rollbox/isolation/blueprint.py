@@ -18,6 +18,8 @@ from rollbox.machine.cgroups import Group
 SPARE_TASKS = 128
 """Room above the limit on processes, which the agent hands out so that a command can start beside a fork bomb."""
 
+_DOCKER_DATA = "/var/lib/docker"
+
 # The first part of a plan differs for each sandbox. It fills these slots, so that the rest can be kept.
 _LISTENER, _OOM_EVENTS, _FIRST_CGROUP, _FIRST_DIR, _FIRST_FREE = 40, 41, 42, 50, 64
 
@@ -59,7 +61,7 @@ def add_cgroups(plan: Plan, nursery: Nursery, group: Group) -> None:
     """Every start comes through here, so the steps that do not bear the sandbox's own name are kept."""
     cgroups = nursery.ground.cgroups
     for index, member in enumerate(group.members):
-        events = cgroups.oom_file if member.root == cgroups.dirs.get("memory") else ""
+        events = member.limited_at + cgroups.oom_file if member.root == cgroups.dirs.get("memory") else ""
         plan.extend(_open_cgroup(index, nursery.cgroup_slot(member.root), member.name, member.create))
         plan.extend(_fill_cgroup(index, member.settings, cgroups.join_file, events))
 
@@ -94,11 +96,15 @@ def body(nursery: Nursery, layout: rootfs.Layout, shape: Shape, siting: Siting) 
     rootless = ground.ids.kind != "root"
     sysctls = rootfs.mount_proc(plan, shares_uid=rootless, is_real_root=rootless and ground.ids.uid == 0)
     extras = _stage_mounts(plan, shape, writes)
+    docker_data = rootfs.mount_for_nesting(plan, writes) if shape.nested else None
     plan.switch_root(rootfs.ROOT, rootfs.STAGE)
     # Only now, so that a link in the image cannot lead a target out of the root.
     for mount, slot in sorted(zip(shape.mounts, extras, strict=True), key=lambda pair: pair[0].target):
         plan.make_path(mount.target)
         plan.attach(slot, mount.target)
+    if docker_data:
+        plan.make_path(_DOCKER_DATA)
+        plan.attach(docker_data, _DOCKER_DATA)
     if shape.root.workdir:
         plan.make_path(shape.root.workdir)
 
@@ -106,13 +112,14 @@ def body(nursery: Nursery, layout: rootfs.Layout, shape: Shape, siting: Siting) 
     plan.user_namespace(0, ground.ids.count, steps.NEW_NET | steps.NEW_IPC | steps.NEW_UTS)
     plan.hostname("sandbox")
     plan.loopback()
-    plan.write("user/max_user_namespaces", "0", at=sysctls)
+    plan.write("user/max_user_namespaces", "256" if shape.nested else "0", at=sysctls)
     # A segment that outlived its process could hold all of the memory. Before Linux 5.19 this is refused.
     plan.write("kernel/shm_rmid_forced", "1", at=sysctls, optional=True)
     # So could message queues and semaphores, which have no such switch, and which no watchdog sees.
     plan.write("kernel/msgmni", "16", at=sysctls, optional=True)
     plan.write("kernel/sem", "32000 32000 500 512", at=sysctls, optional=True)
-    plan.seccomp(seccomp.after_building(clone3=bool(ground.cgroups.agents)))
+    if not shape.nested:
+        plan.seccomp(seccomp.after_building(clone3=bool(ground.cgroups.agents)))
 
     watched_memory = 0 if "memory" in ground.cgroups.dirs else shape.memory
     watched_disk = (shape.disk or 0) if siting.polled_disk else 0
@@ -124,6 +131,7 @@ def body(nursery: Nursery, layout: rootfs.Layout, shape: Shape, siting: Siting) 
         watched_memory=watched_memory,
         watched_disk=watched_disk,
         seccomp=seccomp.for_commands(fix_placement=siting.fix_placement, no_set_id=writes_to_host),
+        nested=shape.nested,
     )
     warm = NO_SLOT if shape.preload is None else WARM_SOCKET
     born_in = _FIRST_DIR if ground.cgroups.agents else NO_SLOT

@@ -123,7 +123,9 @@ class Container:
         )
 
     async def set_network(self, network: Network) -> None:
-        if network and not self.link:
+        if network and not self.link and self.shape.nested:
+            await self._link_from_outside()
+        elif network and not self.link:
             networks = await self._networks()
             with contextlib.ExitStack() as undo:
                 undo.callback(os.close, user := await self.open_proc("ns/user"))
@@ -134,6 +136,19 @@ class Container:
             self.link = networks.link(user, net, lambda _: self.kill())
         if self.link:
             await self.link.set(network)
+
+    async def _link_from_outside(self) -> None:
+        from rollbox.isolation.nested import uplink
+
+        networks, net = await self._networks(), await self.open_proc("ns/net")
+        try:
+            link = await uplink.connect(networks, self.nursery.ground, net, lambda _: self.kill())
+        finally:
+            os.close(net)
+        if self.buried:
+            await link.close()
+            raise Fault("the sandbox has ended")
+        self.link = link
 
     def check(self) -> None:
         if self.link:
@@ -210,9 +225,11 @@ class ContainerBackend:
             return Problem("no-network", cause, fix)
         return None
 
-    async def _nursery(self, shape: Shape | None) -> Nursery:
-        """The one whose warm interpreter serves `shape`, or for None the plain one."""
-        key = shape and (shape.root, shape.preload, math.ceil(shape.cpus), shape.sudo, shape.tenant)
+    async def _nursery(self, shape: Shape | None, *, nested: bool = False) -> Nursery:
+        """The one whose warm interpreter serves `shape`, or for None the plain one, or that with the wider filter."""
+        key = (
+            (shape.root, shape.preload, math.ceil(shape.cpus), shape.sudo, shape.tenant) if shape else nested
+        )
         nursery = self._nurseries.get(key)
         if nursery and (nursery.retired or nursery.keeper.failure):
             self._retire(key)
@@ -220,7 +237,7 @@ class ContainerBackend:
             return nursery
 
         async def start() -> Nursery:
-            nursery = await Nursery.start(await self.ground())
+            nursery = await Nursery.start(await self.ground(), nested=nested)
             try:
                 if shape:
                     await start_warm_parent(nursery, shape, self._settings.warm_memory)
@@ -294,7 +311,7 @@ class ContainerBackend:
     ) -> tuple[Container, socket.socket]:
         if self.gaps:
             self._report_gaps(shape, exclusive)
-        nursery = await self._nursery(None if shape.preload is None else shape)
+        nursery = await self._nursery(None if shape.preload is None else shape, nested=shape.nested)
         cgroups, number = self.cgroups, next(self._numbers)
         node = placement.node if len(self._site.topology.nodes) > 1 else None
         polled = bool(shape.disk) and "polled-disk" in self.gaps
@@ -306,7 +323,7 @@ class ContainerBackend:
             fence = cgroups.fence(placement.cpus if exclusive else placement.node, placement.cpus, node)
             # A cpuset of its own is ceiling enough, and a quota would only add stalls.
             quota = None if exclusive and fence and shape.cpus == len(placement.cpus) else shape.cpus
-            group = cgroups.new_group(
+            group = (cgroups.new_sealed_group if shape.nested else cgroups.new_group)(
                 Limits(shape.memory, quota, self._settings.processes + blueprint.SPARE_TASKS), fence
             )
             undo.callback(cgroups.release, group, whole=False)

@@ -28,7 +28,6 @@ from rollbox.machine.ids import IdMap
 
 WARM_SOCKET = steps.OWN + 4
 _FIRST_CGROUP = steps.OWN + 5
-_PROC = f"{rootfs.STAGE}/proc"
 
 
 class Ground(Struct, frozen=True):
@@ -71,7 +70,7 @@ class Nursery:
         self._staged = Once()
 
     @classmethod
-    async def start(cls, ground: Ground) -> "Nursery":
+    async def start(cls, ground: Ground, *, nested: bool = False) -> "Nursery":
         with contextlib.ExitStack() as passed, contextlib.ExitStack() as kept:
             control, their_control = packet_pair()
             warm, their_warm = packet_pair()
@@ -85,7 +84,7 @@ class Nursery:
                 program,
             ]
             kept.callback((keeper := Keeper(control)).close)
-            ground.keeper.spawn(bytes(_nursery_plan(ground)), fds, steps.NEW_PID)
+            ground.keeper.spawn(bytes(_nursery_plan(ground, nested)), fds, steps.NEW_PID)
             passed.close()
             await keeper.call(Plan(), in_keeper=True)
             kept.pop_all()
@@ -141,7 +140,7 @@ class Nursery:
         self.warm_requests.close()
 
 
-def _nursery_plan(ground: Ground) -> Plan:
+def _nursery_plan(ground: Ground, nested: bool) -> Plan:
     """Slots: the control socket, the agents' end of the warm socket, and the program."""
     plan = Plan()
     if ground.cgroups.agents:
@@ -151,6 +150,7 @@ def _nursery_plan(ground: Ground) -> Plan:
     # The kernel mounts a new procfs only where a whole one is visible, so the nursery keeps one.
     plan.mount("/proc", "proc", steps.NO_SUID | steps.NO_DEV | steps.NO_EXEC)
     proc = plan.clone_tree("/proc")
+    sysfs = plan.clone_tree("/sys") if nested else None
     devices = {name: plan.clone_tree(f"/dev/{name}") for name in rootfs.DEVICES}
     # Detached, so that ".." leads nowhere from them.
     cgroups = [plan.clone_tree(root) for root in ground.cgroups.roots]
@@ -162,13 +162,16 @@ def _nursery_plan(ground: Ground) -> Plan:
     plan.mkdir(f"/sys{rootfs.ROOT}")
     plan.pivot_root("/sys")
     plan.mount(rootfs.STAGE, "tmpfs", steps.NO_DEV, "mode=755")
-    for path in (_PROC, rootfs.SCRATCH, rootfs.DISK):
+    for path in (rootfs.PROC, rootfs.SCRATCH, rootfs.DISK):
         plan.mkdir(path)
-    plan.attach(proc, _PROC)
+    plan.attach(proc, rootfs.PROC)
+    if sysfs:
+        plan.mkdir(rootfs.SYSFS)
+        plan.attach(sysfs, rootfs.SYSFS)
     rootfs.stage_devices(plan, devices)
     null = plan.open(f"{rootfs.STAGE}/dev/null", os.O_RDWR)
-    plan.seccomp(seccomp.allow_list())
+    plan.seccomp(seccomp.allow_list(nested=nested))
     plan.exec(
-        "", ["rollbox-agent", "keeper", _PROC, "0"], {}, [null, null, null, 0, 1, *cgroups, 2], report=3
+        "", ["rollbox-agent", "keeper", rootfs.PROC, "0"], {}, [null, null, null, 0, 1, *cgroups, 2], report=3
     )
     return plan

@@ -39,6 +39,7 @@ def workload_policy(
     watched_memory: int,
     watched_disk: int,
     seccomp: bytes,
+    nested: bool = False,
 ) -> bytes:
     rlimits = dict(_RLIMITS)
     # Backstops for the watchdog. Programs reserve far more than they touch, so the first must be loose.
@@ -46,7 +47,11 @@ def workload_policy(
         rlimits[resource.RLIMIT_DATA] = (watched_memory + 8 * GIB,) * 2
     if watched_disk:
         rlimits[resource.RLIMIT_FSIZE] = (watched_disk,) * 2
-    capabilities = (*_WORKLOAD, _AUDIT_WRITE) if writes_to_host else (*_WORKLOAD, _AUDIT_WRITE, _SETFCAP)
+    capabilities: tuple[int, ...] = (
+        (*_WORKLOAD, _AUDIT_WRITE) if writes_to_host else (*_WORKLOAD, _AUDIT_WRITE, _SETFCAP)
+    )
+    if nested:
+        capabilities, rlimits[resource.RLIMIT_NOFILE] = tuple(range(64)), (4096, 1 << 20)
     return _encode(capabilities, sudo, rlimits, b"" if node is None else bit_mask([node]), seccomp)
 
 

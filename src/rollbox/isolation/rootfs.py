@@ -18,6 +18,7 @@ from rollbox.spec import KIB, MIB
 STAGE, ROOT = "/stage", "/root"
 SCRATCH, DISK, STORE = f"{STAGE}/scratch", f"{STAGE}/disk", f"{STAGE}/store"
 SKELETON, RUNTIME, DEFAULTS = f"{STAGE}/skeleton", f"{STAGE}/runtime", f"{STAGE}/defaults"
+PROC, SYSFS = f"{STAGE}/proc", f"{STAGE}/sysfs"
 VIEW = ".rollbox"
 """The skeleton's root lies one level down, so that it can share an overlay with a tree of the machine."""
 
@@ -166,6 +167,21 @@ def mount_system(plan: Plan, online: str, possible: str) -> None:
     plan.create(f"{cpu}/possible", f"{possible}\n", 0o444)
     plan.bind(f"{SCRATCH}/sys", f"{ROOT}/sys")
     plan.set_mount(f"{ROOT}/sys", READ_ONLY)
+
+
+def mount_for_nesting(plan: Plan, writes: str) -> int:
+    """Returns the slot of a directory for Docker's data, which cannot lie on an overlay.
+
+    The kernel mounts a procfs or sysfs only in a namespace that has a whole one. These count, though covered.
+    """
+    plan.mkdir(f"{SCRATCH}/sys/kernel")
+    for kind in ("proc", "sysfs"):
+        plan.mkdir(f"{SCRATCH}/sys/kernel/{kind}")
+    plan.mount(f"{ROOT}/sys/kernel/proc", "proc", NO_SUID | NO_DEV | NO_EXEC)
+    plan.bind(SYSFS, f"{ROOT}/sys/kernel/sysfs")
+    plan.mount(f"{ROOT}/sys/kernel", "tmpfs", READ_ONLY, "mode=555")
+    plan.mkdir(f"{writes}/docker", 0o711)
+    return plan.clone_tree(f"{writes}/docker")
 
 
 def mount_proc(plan: Plan, *, shares_uid: bool, is_real_root: bool) -> int:

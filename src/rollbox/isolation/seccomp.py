@@ -47,9 +47,11 @@ _ALLOWED = """
     write writev
 """
 _BUILDING = "mount umount2 open_tree move_mount mount_setattr sethostname setns unshare clone clone3"
+_NESTING = "pivot_root fsopen fsconfig fsmount fspick kcmp pidfd_getfd setdomainname statmount listmount"
 
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6 and netlink. Above all not vsock, which no namespace confines.
+_PACKET = 17
 _PERSONALITIES = (
     0,
     0x8,
@@ -115,9 +117,14 @@ def _assemble(code: Code) -> bytes:
 
 
 @functools.cache
-def allow_list() -> bytes:
+def allow_list(*, nested: bool = False) -> bytes:
     rules = dict.fromkeys((_ALLOWED + _BUILDING).split(), _ALLOW)
-    rules["socket"] = rules["socketpair"] = _one_of(0, _FAMILIES, _fail(errno.EAFNOSUPPORT))
+    if nested:
+        # runc goes on without a keyring only if the kernel seems to have none.
+        rules |= dict.fromkeys(_NESTING.split(), _ALLOW) | {"keyctl": _ABSENT}
+    rules["socket"] = rules["socketpair"] = _one_of(
+        0, _FAMILIES + (_PACKET,) * nested, _fail(errno.EAFNOSUPPORT)
+    )
     rules["personality"] = _one_of(0, _PERSONALITIES)
     # sync would flush every disk of the machine.
     rules["sync"] = _IGNORE

@@ -17,6 +17,7 @@ from rollbox.machine.topology import format_cpu_list
 from rollbox.spec import MIB
 
 _PERIOD = 100_000
+_MOST_DESCENDANTS = 512
 
 
 class Limits(Struct, frozen=True):
@@ -34,6 +35,8 @@ class Member(Struct, frozen=True):
     settings: tuple[tuple[str, str, bool], ...] = ()
     """File, value, and whether the kernel may lack that file."""
     disposable: bool = False
+    limited_at: str = ""
+    """The way from here to the cgroup that has the limits, if that is another."""
 
 
 class Group(Struct, frozen=True):
@@ -41,6 +44,7 @@ class Group(Struct, frozen=True):
     name: str
     members: tuple[Member, ...]
     reused_name: str
+    sealed: bool = False
 
 
 class Cgroups:
@@ -102,6 +106,9 @@ class Cgroups:
         if key not in self._fences:
             name = f"cpus{next(self._numbers)}"
             self._make(f"{self.dirs['cpuset']}/{name}")
+            if self.version == 1 and self._owner:
+                # A child that a workload made here would keep the cpuset from moving.
+                os.chown(f"{self.dirs['cpuset']}/{name}", 0, 0)
             self._fences[key] = name
             self.move_fence(key, cpus)
             if node is not None:
@@ -158,9 +165,41 @@ class Cgroups:
                 members.append(Member(root, fence, False))
         return Group(limits, name, tuple(members), reused_name)
 
+    def new_sealed_group(self, limits: Limits, fence: str | None) -> Group:
+        """For a workload that may mount its cgroups. The machine's root makes them now, and so owns the limits."""
+        assert self._owner or not self.roots
+        name, members = f"box{next(self._numbers)}", []
+        path = f"{fence}/{name}" if self.version == 2 and fence else name
+        for root in self.roots:
+            if self.version == 1 and self._controllers(root) in (["cpuset"], []):
+                members += [Member(root, fence, False)] if fence else []
+                continue
+            os.mkdir(folder := f"{root}/{path}")
+            os.chmod(folder, 0o755)
+            for file, value, optional in self._settings(root, limits):
+                if not optional or os.path.exists(f"{folder}/{file}"):
+                    write(folder, file, value)
+            if self.version == 1:
+                # It gets no children here, since nothing would bound their number.
+                given, member = [self.join_file], Member(root, path, False)
+            else:
+                # With no controller beneath the limits, commands can still join a cgroup that has children.
+                write(folder, "cgroup.max.descendants", str(_MOST_DESCENDANTS))
+                os.mkdir(folder := f"{folder}/work")
+                os.chmod(folder, 0o755)
+                given = [".", self.join_file, "cgroup.threads", "cgroup.subtree_control"]
+                member = Member(root, f"{path}/work", False, limited_at="../")
+            for file in given:
+                os.chown(f"{folder}/{file}", *self._owner or (0, 0))
+            members.append(member)
+        return Group(limits, path, tuple(members), name, sealed=True)
+
     def release(self, group: Group, whole: bool) -> None:
         """Takes back a group whose sandbox has gone. `whole` says that it was fully set up."""
-        if whole:
+        if group.sealed:
+            for root in self.roots:
+                remove_cgroup_tree(f"{root}/{group.name}")
+        elif whole:
             self._spares.setdefault(group.limits, []).append(group.reused_name)
         else:
             self._remove(group.reused_name)

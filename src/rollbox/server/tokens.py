@@ -38,6 +38,7 @@ class Token(Struct, frozen=True, omit_defaults=True):
     network: Network = Network()
     max_network: Network = Network(outbound=True)
     registries: tuple[str, ...] | None = None
+    nested: bool = False
 
 
 class _File(Struct):

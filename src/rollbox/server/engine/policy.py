@@ -42,6 +42,11 @@ def sandbox(token: Token, request: SandboxRequest) -> SandboxRequest:
         name: getattr(request, name) for name in SandboxOptions.__annotations__ if hasattr(request, name)
     }
     checked = arguments.sandbox_request(request.image, given)
+    if checked.nested and not (token.nested or token.admin):
+        raise InvalidInput(
+            f"the token {token.name} does not allow nested=. "
+            f"Fix: have the operator run `rollbox token set {token.name} --nested`"
+        )
     return structs.replace(
         checked,
         network=network(token, token.network if request.default_network else checked.network),

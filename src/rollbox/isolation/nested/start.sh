@@ -1,0 +1,58 @@
+# Starts Docker's daemon, and ends when it answers. It runs as the sandbox's root, under any POSIX shell.
+# $1: the cgroup version. $2, $3: the mounts and variables that give a container the sandbox's devices.
+# The rest are dockerd's flags.
+set -eu
+version=$1 mounts=$2 variables=$3
+shift 3
+state=/var/lib/docker/rollbox log=/var/log/docker.log
+PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
+
+for program in dockerd containerd runc iptables unshare mount; do
+    command -v $program >/dev/null || { echo "it has no $program" >&2; exit 3; }
+done
+mkdir -p $state/bin /run/docker /run/containerd /var/log
+[ -e /var/run ] || ln -s /run /var/run
+
+# Each container's config.json goes through sed. Docker writes it on one line, with its keys in a fixed order.
+cat >$state/bin/runc <<END
+#!/bin/sh
+for word; do
+    [ "\$last" = --bundle ] && { sed -i -f $state/edit.sed "\$word/config.json" || exit; }
+    last=\$word
+done
+exec "$(command -v runc)" "\$@"
+END
+: >$state/edit.sed
+if [ -n "$mounts" ]; then
+    printf '%s\n' 's|"env":\[|&'"$variables"'|' 's#}\],"\(hooks\|annotations\|linux\)":#}\n],"\1":#' \
+        's|\n|'"$mounts"'|' >$state/edit.sed
+    # Docker takes --gpus only if it finds this program, whose work sed does.
+    printf '#!/bin/sh\n' >$state/bin/nvidia-container-runtime-hook
+fi
+chmod +x $state/bin/*
+
+# In a mount namespace of its own, since the sandbox's belongs to the nursery.
+: >$log
+PATH=$state/bin:$PATH unshare --mount sh -euc '
+    mount -t tmpfs none /run/docker
+    mount -t tmpfs none /run/containerd
+    mount -t sysfs none /sys
+    if [ "$0" = 2 ]; then
+        mount -t cgroup2 none /sys/fs/cgroup
+    else
+        # runc insists on this one.
+        mount -t tmpfs none /sys/fs/cgroup
+        mkdir /sys/fs/cgroup/devices
+        mount -t cgroup -o devices none /sys/fs/cgroup/devices
+    fi
+    # runc does without cgroups that it may not write to only if none is named.
+    [ -w /sys/fs/cgroup/cgroup.procs ] || echo "s|\"cgroupsPath\":\"[^\"]*\",||" >>/var/lib/docker/rollbox/edit.sed
+    mount --make-rshared /
+    exec dockerd --pidfile /run/docker/pid "$@"' "$version" "$@" </dev/null >>$log 2>&1 &
+
+until grep -q "API listen on" $log; do
+    kill -0 $! 2>/dev/null || { tail -n 3 $log >&2; exit 1; }
+    sleep 0.02
+done
+# Every user has sudo, so a group would keep nobody out.
+chmod 666 /run/docker.sock

@@ -1,0 +1,134 @@
+"""Debian's real dockerd, inside a sandbox."""
+
+import glob
+import os
+
+import pytest
+
+import rollbox
+from rollbox.isolation.nested.daemon import mirror_flags
+from tests.support.docker import SHELL
+from tests.support.shell_image import shell_image
+from tests.support.workloads import output
+
+pytestmark = pytest.mark.slow
+
+# With these, the small image has all of the machine's programs.
+SYSTEM = "-v /usr:/usr:ro -v /lib:/lib:ro -v /etc/alternatives:/etc/alternatives:ro"
+
+
+def test_a_user_builds_and_runs_with_the_workspace_mounted(docker):
+    docker.write("Dockerfile", "FROM shell\nRUN echo built > /note\n")
+    output(
+        docker,
+        "docker build -q -t mine . && docker run --rm -v /workspace:/w mine sh -c 'cat /note > /w/out'",
+    )
+    assert docker.read("out") == b"built\n"
+
+
+def test_a_service_is_reached_on_localhost_and_by_name(docker):
+    fetch = "curl -sI --retry 60 --retry-all-errors --retry-delay 1"
+    output(docker, "docker network create job")
+    output(
+        docker,
+        f"docker run -d --name web --network job -p 8080:80 {SYSTEM} shell /usr/bin/python3 -m http.server 80",
+    )
+    assert "200 OK" in output(docker, f"{fetch} localhost:8080")
+    assert "200 OK" in output(docker, f"docker run --rm --network job {SYSTEM} shell /usr/bin/{fetch} web")
+    output(docker, "docker rm -f web")
+
+
+def test_privileged_gains_nothing_on_the_host(docker, tmp_path):
+    (tmp_path / "secret").write_text("the host's")
+    attempts = [
+        f"cat /outer{tmp_path}/secret",
+        "mknod /disk b 7 0",
+        "test -w /proc/sys/kernel/core_pattern",
+        "test -w /sys/kernel/mm/transparent_hugepage/enabled",
+        "ls /outer/proc/1/fd/0/",
+        "ls /outer/proc/1/root/",
+        "mount -t devtmpfs none /outer/mnt",
+        "mount -o remount,rw /outer/dev",
+        "umount /outer/sys/kernel",
+    ]
+    script = (
+        "".join(f"{attempt} >&2 && echo {attempt}; " for attempt in attempts) + "mount -t tmpfs none /dev/shm"
+    )
+    run = f"docker run --rm --privileged -e PATH=/usr/bin -v /:/outer {SYSTEM} shell /bin/sh -c '{script}'"
+    assert output(docker, run) == ""
+
+
+def test_its_root_cannot_lift_its_limits(docker):
+    lift = """
+        mkdir -p /tmp/c; mount -t tmpfs none /tmp/c; cd /tmp/c
+        for kind in memory pids cpu cpuset; do mkdir $kind; mount -t cgroup -o $kind none $kind; done
+        mkdir two; mount -t cgroup2 none two
+        find . -maxdepth 2 -type f | wc -l
+        find . -maxdepth 2 -type f -writable -printf '%f\\n'
+    """
+    result = docker.exec(["unshare", "--mount", "sh", "-c", lift], user="root")
+    seen, *writable = result.stdout.decode().split()
+    assert int(seen) > 5
+    assert set(writable) <= {
+        "tasks",
+        "cgroup.procs",
+        "cgroup.threads",
+        "cgroup.subtree_control",
+        "cgroup.event_control",
+    }
+
+
+def test_a_container_that_exhausts_memory_ends_alone(docker, box):
+    neighbour = box.spawn(["cat"])
+    hog = f"docker run --rm {SYSTEM} shell /usr/bin/python3 -c 'b\"x\" * (2 << 30)'"
+    assert docker.exec(hog).status == "oom"
+    assert output(docker, "docker run --rm shell id -u") == "0"
+    neighbour.write(b"alive")
+    neighbour.close_stdin()
+    assert neighbour.wait().stdout == b"alive"
+
+
+def test_each_has_its_own_daemon_and_leaves_nothing(host, image, docker):
+    def boxes():
+        folders = host._inner._driver._machine.backend.cgroups.roots
+        return {path for root in folders for path in glob.glob(f"{root}/**/box*", recursive=True)}
+
+    def sleepers():
+        found = []
+        for path in glob.glob("/proc/[0-9]*/cmdline"):
+            try:
+                with open(path) as file:
+                    found += [path] * (file.read() == f"sleep\0{mark}\0")
+            except OSError:
+                pass
+        return found
+
+    before, mark = boxes(), 10**8 + os.getpid()
+    with host.sandbox(image, nested=True) as other:
+        assert output(other, "docker images -q") == ""
+        output(other, f"docker load -i {SHELL} && docker run -d shell sleep {mark}")
+        assert sleepers()
+        assert output(docker, "docker ps -q") == ""
+    assert not sleepers()
+    assert boxes() <= before
+
+
+def test_other_sandboxes_stay_without_privileges(docker, box):
+    assert box.exec("unshare --user true").exit_code and box.exec("unshare --mount true").exit_code
+
+
+def test_an_image_without_docker_is_named(host, image, tmp_path):
+    host.images.load(shell_image().save(tmp_path / "shell.tar", "no-docker"))
+    with pytest.raises(rollbox.Unsupported, match="in the image no-docker, and it has no dockerd"):
+        host.sandbox("no-docker", nested=True)
+    with pytest.raises(rollbox.InvalidInput, match="cache"):
+        host.sandbox(image, nested=True, mounts=[f"{tmp_path}:/cache:cache"])
+
+
+def test_only_docker_hubs_mirrors_are_passed_on():
+    assert mirror_flags(["localhost:5000", "other.test=a.test", "docker.io=b.test/hub"], ["c.test:80"]) == [
+        "--registry-mirror=http://host.rollbox.internal:5000",
+        "--registry-mirror=https://b.test/hub",
+        "--insecure-registry=c.test:80",
+        "--insecure-registry=host.rollbox.internal:5000",
+    ]
