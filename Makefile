@@ -4,10 +4,9 @@ SPREAD := -q --numprocesses=auto --maxprocesses=8 --dist=loadfile
 AGENT_SOURCES := $(wildcard guest-agent/*.[ch] guest-agent/tool/*.[ch]) hatch_build.py
 
 # Programs that the tests and benchmarks run, as Debian names them. A test skips, and says so, without its own.
-TEST_PACKAGES := chromium e2fsprogs g++ gcc iproute2 mmdebstrap nftables qemu-user slirp4netns uidmap
-TEST_SERVERS := docker-registry=docker-registry
+TEST_PACKAGES := chromium e2fsprogs g++ gcc iproute2 iptables mmdebstrap nftables qemu-user slirp4netns uidmap
+TEST_SERVERS := docker-registry=docker-registry dockerd=docker.io containerd=containerd runc=runc runsc=runsc
 BENCH_PACKAGES := bubblewrap iproute2 mmdebstrap
-BENCH_SERVERS := $(TEST_SERVERS) dockerd=docker.io containerd=containerd runc=runc
 PROGRAMS := $(CURDIR)/build/programs
 export PATH := $(PATH):$(PROGRAMS)/usr/bin:$(PROGRAMS)/usr/sbin
 
@@ -39,7 +38,7 @@ lint: agent
 
 bench: agent
 	scripts/install-packages $(BENCH_PACKAGES)
-	scripts/unpack-programs $(PROGRAMS) $(BENCH_SERVERS)
+	scripts/unpack-programs $(PROGRAMS) $(TEST_SERVERS)
 	$(BIN)/python -m benchmarks $(ONLY)
 
 bench-metal: agent

@@ -75,11 +75,9 @@ def test_a_bad_argument(box, name):
     assert output(box, "echo alive") == "alive"
 
 
-def test_what_is_not_offered_is_refused_only_when_asked_for(host):
-    host.sandbox(gpus=0, gpu_memory=None, nested=False).close()
-    for name, value in {"nested": True}.items():
-        with pytest.raises(rollbox.Unsupported, match=f"Fix: leave out {name}="):
-            host.sandbox(**{name: value})
+def test_asking_for_no_device_and_no_docker_needs_neither(host):
+    with host.sandbox(gpus=0, gpu_memory=None, nested=False) as box:
+        assert box.devices == ()
 
 
 def test_a_command_that_the_kernel_finds_too_large_is_a_result(host):

@@ -221,6 +221,18 @@ def test_a_served_caller_names_no_path_of_the_host(served, http, tmp_path):
     assert http.post("/v1/grade", json={"samples": [], "problems": str(tmp_path)}).status_code == 400
 
 
+def test_docker_is_only_for_a_token_that_allows_it(server, tenant, token):
+    host = tenant()
+    with pytest.raises(rollbox.InvalidInput, match="does not allow nested"):
+        host.sandbox(nested=True)
+    token(server, "set", host.name, "--nested")
+    with (
+        server.connect(host.secret) as again,
+        pytest.raises(rollbox.RollboxError, match=r"nested= (cannot|needs)"),
+    ):
+        again.sandbox(nested=True, preload=[])
+
+
 def test_quotas_count_forks_and_follow_the_file(server, tenant, token):
     host = tenant("--sandboxes", 2, "--memory", "1GiB", "--max-ttl", 60)
     with host.sandbox(memory="256MiB") as box:

@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-w", "--workdir", metavar="DIR")
     add("-u", "--user", metavar="USER[:GROUP]")
     add("--sudo", action="store_true", help="let setuid programs such as sudo work")
+    add("--nested", action="store_true", help="give it a Docker daemon of its own")
     add("-t", "--tty", action="store_true", help="give the command a terminal")
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...")
     parser.set_defaults(handler=_handle, fault_code=OWN_FAULT)
@@ -95,6 +96,7 @@ async def _run(args: argparse.Namespace, command: list[str]) -> Result:
         workdir=args.workdir,
         user=args.user,
         sudo=args.sudo,
+        nested=args.nested,
     )
     async with aio.connect() as host, host.sandbox(args.image, **options) as box:
         process = await box.spawn(command, timeout=args.timeout, pty=args.tty and _terminal_size())

@@ -22,10 +22,12 @@ for word; do
 done
 exec "$(command -v runc)" "\$@"
 END
-: >$state/edit.sed
+# When memory runs out, a container or a command goes before the daemon.
+echo 's|"oomScoreAdj":0|"oomScoreAdj":1000|' >$state/edit.sed
+echo 100 >/proc/self/oom_score_adj || :
 if [ -n "$mounts" ]; then
     printf '%s\n' 's|"env":\[|&'"$variables"'|' 's#}\],"\(hooks\|annotations\|linux\)":#}\n],"\1":#' \
-        's|\n|'"$mounts"'|' >$state/edit.sed
+        's|\n|'"$mounts"'|' >>$state/edit.sed
     # Docker takes --gpus only if it finds this program, whose work sed does.
     printf '#!/bin/sh\n' >$state/bin/nvidia-container-runtime-hook
 fi

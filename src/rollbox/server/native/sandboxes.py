@@ -30,6 +30,7 @@ class Shape(Strict):
     memory: int | str | None = None
     preload: list[str] | None = None
     sudo: bool = False
+    nested: bool = False
 
 
 class NewSandbox(Shape):
