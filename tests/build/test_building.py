@@ -275,7 +275,7 @@ async def test_builds_take_turns_where_the_disk_is_short(project, monkeypatch, s
     project.write({"Dockerfile": f"FROM host\nARG N\nRUN echo $N > /{salt}\n"})
     real_info, real_sandbox, alive = aio.Host.info, aio.Host.sandbox, []
 
-    async def info(self):
+    async def info(self, **_):
         return replace(await real_info(self), disk_available=200 * MIB)
 
     async def sandbox(self, image, **options):

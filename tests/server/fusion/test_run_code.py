@@ -193,7 +193,7 @@ def test_the_answer_comes_before_verl_gives_up():
 
 
 async def test_those_that_get_no_turn_in_time_are_refused(monkeypatch):
-    async def info():
+    async def info(devices):
         return SimpleNamespace(cpus=1)
 
     monkeypatch.setattr(line, "deadlines", lambda _: (scaled(0.2), 100))
