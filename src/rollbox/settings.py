@@ -56,6 +56,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     network_bandwidth: int = 0
     max_sandboxes: Annotated[int, Meta(ge=1, le=60_000)] = 8192
     memory_headroom: int = 256 * MIB
+    starts_per_cpu: Annotated[int, Meta(ge=1, le=1_000_000)] = 4
+    commands_per_cpu: _Count = 4
+    cpu_hold: Annotated[float, Meta(ge=0, le=1e8)] = 2.0
     queue_size: _Count = 16384
     queue_timeout: Annotated[float, Meta(ge=0, le=1e8)] = 600.0
     strict_devices: bool = False

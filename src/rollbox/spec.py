@@ -68,6 +68,10 @@ class Usage(Struct, frozen=True):
     memory_peak: int
     disk: int
     processes: int
+    throttled_seconds: float | None = None
+    """For which the ceiling `cpus` held it back. None where the machine does not count that."""
+    node_memory: tuple[int, ...] = ()
+    """Its memory on each NUMA node, by the node's id. Empty where the machine does not count that."""
 
 
 class FileInfo(Struct, frozen=True):
@@ -140,6 +144,16 @@ class NeuronDevice(Struct, frozen=True):
     free_cores: int = 0
 
 
+class Counters(Struct, frozen=True):
+    """Seconds since the machine booted, or None where they are not counted. CPU time is of the engine's CPUs."""
+
+    cpu_busy: float | None = None
+    cpu_total: float | None = None
+    cpu_pressure: float | None = None
+    memory_pressure: float | None = None
+    io_pressure: float | None = None
+
+
 class HostInfo(Struct, frozen=True):
     version: str
     isolation: str
@@ -162,6 +176,7 @@ class HostInfo(Struct, frozen=True):
     disk_available: int = 0
     """Bytes free where sandboxes with `disk=` keep their writes."""
     neuron: tuple[NeuronDevice, ...] = ()
+    counters: Counters = Counters()
 
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)(b?)|b?)\s*", re.IGNORECASE | re.ASCII)

@@ -59,6 +59,10 @@ class Sandbox(Files, Closing):
         return dict(self._handle.info.labels)
 
     @property
+    def _queue_wait(self) -> float:
+        return self._handle.info.queue_wait
+
+    @property
     def paused(self) -> bool:
         return self._handle.paused
 

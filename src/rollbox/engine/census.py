@@ -10,6 +10,7 @@ from rollbox.engine.launcher import Launcher
 from rollbox.engine.machine import Machine, disk_available
 from rollbox.errors import RollboxError, Unsupported
 from rollbox.isolation.gaps import GAPS
+from rollbox.machine import counters
 from rollbox.machine.topology import Topology
 from rollbox.settings import Settings
 from rollbox.spec import HostInfo, Problem
@@ -94,4 +95,5 @@ async def host_info(settings: Settings, machine: Machine, launcher: Launcher) ->
         queued=len(launcher.queue),
         capabilities=tuple(capabilities),
         problems=tuple(problems),
+        counters=counters.of_machine(machine.topology.cpus),
     )

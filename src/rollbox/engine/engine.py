@@ -144,13 +144,13 @@ class Engine:
     ) -> Instance:
         counts, asked = self._services.counts, time.monotonic()
         launch = await self.launcher.obtain(shape, policy, request)
-        counts.queue_waits.add(time.monotonic() - asked)
+        counts.queue_waits.add(waited := time.monotonic() - asked)
         try:
             instance = launch.result() if launch.done() else await asyncio.shield(launch)
             workdir = request.workdir or image.workdir
             info = SandboxInfo(
                 os.urandom(10).hex(), request.image, shape.isolation, instance.grant.placement,
-                shape.cpus, shape.memory, workdir, request.labels,
+                shape.cpus, shape.memory, workdir, request.labels, queue_wait=waited,
             )  # fmt: skip
             instance.assign(info, request, image)
             if workdir != image.workdir:

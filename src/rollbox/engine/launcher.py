@@ -26,10 +26,6 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 0.5
 _QUEUE_POLL_SECONDS = 0.02
-# With more commands than this to a CPU, and no CPU idle, a new sandbox is held back for a while.
-_COMMANDS_PER_CPU = 4
-_CPU_HOLD_SECONDS = 2.0
-_STARTS_PER_CPU = 4
 _SPARE_FILES = 256
 
 
@@ -81,12 +77,12 @@ class Launcher:
 
     async def _admit(self, shape: Shape, policy: Policy, request: SandboxRequest) -> Grant:
         machine, exclusive = self._machine, policy in EXCLUSIVE
-        patient_until = time.monotonic() + _CPU_HOLD_SECONDS
+        patient_until = time.monotonic() + self._settings.cpu_hold
 
         def attempt() -> Grant | None:
-            if len(self._launches) + self._granted >= _STARTS_PER_CPU * machine.cpus:
+            if len(self._launches) + self._granted >= self._settings.starts_per_cpu * machine.cpus:
                 return None
-            crowded = len(self._services.running) > _COMMANDS_PER_CPU * machine.cpus
+            crowded = len(self._services.running) > self._settings.commands_per_cpu * machine.cpus
             if (
                 crowded
                 and not exclusive

@@ -58,6 +58,8 @@ class SandboxInfo(Struct, frozen=True):
     workdir: str
     labels: dict[str, str]
     devices: tuple[Device, ...] = ()
+    queue_wait: float = 0.0
+    """Seconds for which its request waited to be admitted."""
 
 
 class JobRequest(Struct, frozen=True):

@@ -83,6 +83,7 @@ class Container:
     def usage(self, measured: Usage) -> Usage:
         cgroups = self.nursery.ground.cgroups
         memory, peak = cgroups.memory(self.group) or (measured.memory, measured.memory_peak)
+        measured = cgroups.add_details(self.group, measured)
         seconds = cgroups.cpu_seconds(self.group) or measured.cpu_seconds
         return structs.replace(
             measured, cpu_seconds=seconds, memory=memory, memory_peak=max(peak, self._earlier_peak)

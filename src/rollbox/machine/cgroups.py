@@ -10,11 +10,12 @@ import os
 import re
 from collections.abc import Collection, Hashable
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from rollbox.machine import counters
 from rollbox.machine.cgroup_parent import Parent, cpu_limit, read, write
 from rollbox.machine.topology import format_cpu_list
-from rollbox.spec import MIB
+from rollbox.spec import MIB, Usage
 
 _PERIOD = 100_000
 _MOST_DESCENDANTS = 512
@@ -61,6 +62,8 @@ class Cgroups:
         self._spares: dict[Limits, list[str]] = {}
         self._settings = functools.lru_cache(maxsize=256)(self._settings_for)
         self._unused: dict[Limits, int] = {}
+        self._throttled_before: dict[str, float] = {}
+        """What the earlier users of a cpu cgroup have left in a counter that cannot be reset."""
         # A memory cgroup keeps its old page-cache charges, so it is never used twice. The others are.
         self._reused_roots = [
             root
@@ -200,6 +203,8 @@ class Cgroups:
             for root in self.roots:
                 remove_cgroup_tree(f"{root}/{group.name}")
         elif whole:
+            if self._reused_roots and (throttled := self._throttled(group)):
+                self._throttled_before[group.reused_name] = throttled
             self._spares.setdefault(group.limits, []).append(group.reused_name)
         else:
             self._remove(group.reused_name)
@@ -213,6 +218,7 @@ class Cgroups:
         self._unused = {limits: len(spares) for limits, spares in self._spares.items()}
 
     def _remove(self, name: str) -> None:
+        self._throttled_before.pop(name, None)
         for root in self._reused_roots:
             # Whatever stays goes with the engine's directory.
             with contextlib.suppress(OSError):
@@ -231,6 +237,19 @@ class Cgroups:
         if self.version == 2 and self.dirs:
             return _field(self._read(group, next(iter(self.dirs)), "cpu.stat"), "usage_usec") / 1e6
         return int(self._read(group, "cpuacct", "cpuacct.usage")) / 1e9 if "cpuacct" in self.dirs else None
+
+    def _throttled(self, group: Group) -> float | None:
+        with contextlib.suppress(KeyError, OSError):
+            return counters.throttled_seconds(self._read(group, "cpu", "cpu.stat"))
+        return None
+
+    def add_details(self, group: Group, usage: Usage) -> Usage:
+        if throttled := self._throttled(group):
+            throttled -= self._throttled_before.get(group.reused_name, 0)
+        nodes: tuple[int, ...] = ()
+        with contextlib.suppress(KeyError, OSError):
+            nodes = counters.node_memory(self._read(group, "memory", "memory.numa_stat"))
+        return structs.replace(usage, throttled_seconds=throttled, node_memory=nodes)
 
     def memory(self, group: Group) -> tuple[int, int] | None:
         """Bytes charged now, and at the peak."""

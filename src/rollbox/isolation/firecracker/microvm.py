@@ -218,7 +218,7 @@ class MicroVM:
         pages = self._machine.memory * self._machine.huge_pages
         seconds = cgroups.cpu_seconds(self.jail.group)
         return structs.replace(
-            measured,
+            cgroups.add_details(self.jail.group, measured),
             cpu_seconds=past.cpu_seconds + seconds if seconds else measured.cpu_seconds,
             memory=memory + pages,
             memory_peak=max(peak + pages, past.memory_peak),

@@ -12,6 +12,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route, Router
 
 from rollbox.engine.figures import BOUNDS, Figures
+from rollbox.machine import counters
 from rollbox.server.observe import exposition, readings
 from rollbox.server.site import RouteSet, Site
 
@@ -43,7 +44,7 @@ def routes(site: Site) -> RouteSet:
 
     async def metrics(request: Request) -> Response:
         info = await site.authenticate(request).host.info()
-        text = exposition.render(await figures(), readings.pressure(), info, requests)
+        text = exposition.render(await figures(), counters.pressure(), info, requests)
         return Response(text, media_type=exposition.MEDIA_TYPE)
 
     async def live(request: Request) -> Response:
@@ -53,8 +54,8 @@ def routes(site: Site) -> RouteSet:
             "info": await caller.host.info(),
             "figures": await figures(),
             "bounds": BOUNDS,
-            "ticks": readings.cpu_ticks(),
-            "pressure": readings.pressure(),
+            "ticks": counters.cpu_ticks(),
+            "pressure": counters.pressure(),
             "own": len(own),
             "time": time.time(),
             "sandboxes": [{"info": d.info, "paused": d.paused, "created": d.created} for d in own[:_LISTED]],

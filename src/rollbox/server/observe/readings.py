@@ -1,32 +1,12 @@
-"""The machine's own counters, and the sum of its engines'."""
+"""The sum of a machine's engines' figures."""
 
-import contextlib
-import re
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec import structs
 
 from rollbox.engine.figures import OUTCOMES, Counts, Figures, Group, Histogram
 from rollbox.errors import Fault
-
-
-def pressure() -> dict[str, float]:
-    """Seconds in which some task waited for each resource. A kernel may keep none."""
-    stalled = {}
-    for resource in ("cpu", "memory", "io"):
-        with contextlib.suppress(OSError):
-            if total := re.search(r"total=(\d+)", Path("/proc/pressure", resource).read_text()):
-                stalled[resource] = int(total[1]) / 1e6
-    return stalled
-
-
-def cpu_ticks() -> dict[int, tuple[int, int]]:
-    """Each CPU's idle ticks, and all of them."""
-    rows = re.findall(r"^cpu(\d+) (.*)", Path("/proc/stat").read_text(), re.MULTILINE)
-    ticks = {int(cpu): [int(field) for field in fields.split()[:8]] for cpu, fields in rows}
-    return {cpu: (fields[3] + fields[4], sum(fields)) for cpu, fields in ticks.items()}
 
 
 def _add(histograms: Sequence[Histogram]) -> Histogram:

@@ -1,0 +1,53 @@
+"""The kernel's running totals, for the machine and for one cgroup."""
+
+import contextlib
+import mmap
+import os
+import re
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+from rollbox.spec import Counters
+
+
+def pressure() -> dict[str, float]:
+    """Seconds in which some task waited for each resource. A kernel may keep none."""
+    stalled = {}
+    for resource in ("cpu", "memory", "io"):
+        with contextlib.suppress(OSError):
+            if total := re.search(r"total=(\d+)", Path("/proc/pressure", resource).read_text()):
+                stalled[resource] = int(total[1]) / 1e6
+    return stalled
+
+
+def cpu_ticks() -> dict[int, tuple[int, int]]:
+    """Each CPU's idle ticks, and all of them."""
+    rows = re.findall(r"^cpu(\d+) (.*)", Path("/proc/stat").read_text(), re.MULTILINE)
+    ticks = {int(cpu): [int(field) for field in fields.split()[:8]] for cpu, fields in rows}
+    return {cpu: (fields[3] + fields[4], sum(fields)) for cpu, fields in ticks.items()}
+
+
+def of_machine(cpus: Collection[int]) -> Counters:
+    totals = {f"{resource}_pressure": seconds for resource, seconds in pressure().items()}
+    with contextlib.suppress(OSError):
+        ticks, wanted, second = cpu_ticks(), set(cpus), os.sysconf("SC_CLK_TCK")
+        ours = [each for cpu, each in ticks.items() if cpu in wanted]
+        totals["cpu_busy"] = sum(total - idle for idle, total in ours) / second
+        totals["cpu_total"] = sum(total for _, total in ours) / second
+    return Counters(**totals)
+
+
+def throttled_seconds(cpu_stat: str) -> float | None:
+    """Version 1 counts nanoseconds, and version 2 microseconds."""
+    match = re.search(r"^throttled_(time|usec) (\d+)", cpu_stat, re.MULTILINE)
+    return int(match[2]) / (1e9 if match[1] == "time" else 1e6) if match else None
+
+
+def node_memory(numa_stat: str) -> tuple[int, ...]:
+    """Version 1 has a total, in pages. Version 2 has each kind, in bytes."""
+    found: Counter[int] = Counter()
+    for kind, nodes in re.findall(r"^(total=\d+|anon|file) (.*)", numa_stat, re.MULTILINE):
+        unit = mmap.PAGESIZE if kind.startswith("total") else 1
+        found.update({int(node): int(size) * unit for node, size in re.findall(r"N(\d+)=(\d+)", nodes)})
+    return tuple(found[node] for node in range(max(found, default=-1) + 1))
