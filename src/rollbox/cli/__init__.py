@@ -19,6 +19,7 @@ _COMMANDS = {
     "serve": "serve this machine's sandboxes over HTTP",
     "token": "make and manage the tokens of `rollbox serve`",
     "host": "show, check and prepare this machine",
+    "lab": "find how many rollouts a host should carry",
 }
 
 

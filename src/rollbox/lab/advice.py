@@ -1,0 +1,160 @@
+"""What to do about the figures: the recommendation, and how they differ from another run's."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from rollbox.lab import stats
+from rollbox.lab.figures import Figures
+from rollbox.lab.objective import Objective, duration, figure
+from rollbox.lab.plan import Cell, Plan, Value
+from rollbox.lab.stats import Estimate
+
+# Without an objective, a cell in which more than this fails is not recommended.
+_TOLERATED = 0.01
+
+
+class Recommendation(Struct, frozen=True):
+    """`cell` is None where nothing can be recommended. `notes` then say what to try."""
+
+    workload: str
+    cell: Cell | None
+    headline: str
+    notes: list[str]
+    settings: dict[str, Value] = {}
+
+    @property
+    def toml(self) -> str:
+        return "".join(f"{name} = {json.dumps(value)}\n" for name, value in self.settings.items())
+
+
+class Difference(Struct, frozen=True):
+    """`ratio` is this run's figure over the other's."""
+
+    cell: Cell
+    measure: str
+    ratio: Estimate
+    verdict: Literal["better", "worse", "noise", "too few repeats"]
+
+
+def label(cell: Cell, plan: Plan) -> str:
+    """Names a series by its policy, and by whatever else the sweep varies."""
+    parts = [cell.isolation] * (len(plan.isolations or ()) > 1) + [cell.policy]
+    parts += [f"pool {cell.pool}"] * (cell.pool is not None)
+    return ", ".join(parts + [f"{name} {value}" for name, value in cell.settings])
+
+
+def recommend(
+    cells: Sequence[Figures], knees: Mapping[Cell, int | None], plan: Plan, objective: Objective | None
+) -> Recommendation:
+    """For the cells of one workload."""
+    workload = cells[0].cell.workload
+    if objective:
+        good = [each for each in cells if each.verdict in ("meets", "probably meets")]
+        best = max(good, key=lambda each: (each.cell.density, each.throughput.value), default=None)
+    else:
+        good = [each for each in cells if each.failed <= _TOLERATED * each.rollouts]
+        most = max((each.throughput.value for each in good), default=0)
+        good = [each for each in good if each.throughput.value >= stats.KNEE_SHARE * most]
+        best = min(good, key=lambda each: (each.cell.density, -each.throughput.value), default=None)
+    if not best:
+        return Recommendation(workload, None, *_nothing(cells, plan, objective))
+    cell, notes = best.cell, []
+    rate = f"{figure(best.throughput.value)} rollouts a second"
+    headline = f"Run {cell.density} at once under {label(cell, plan)}: {rate}"
+    if objective and best.against_objective:
+        headline += f", with a {objective.measure} of {duration(best.against_objective.value)}."
+        notes.append(f"That is the highest density measured that meets the objective, a {objective}.")
+        notes += _doubts(best, cells, good, knees[cell.series], plan)
+    else:
+        headline += "."
+        notes.append(
+            f"No latency objective was given, so this is the lowest density with {stats.KNEE_SHARE:.0%} of the best "
+            "throughput. Give one, such as --objective p99=250ms, for the highest density that meets it."
+        )
+    if best.cost_per_million:
+        notes.append(f"A million rollouts cost {figure(best.cost_per_million)} at that rate.")
+    if cell.density == max(plan.densities or ()):
+        notes.append("It is the highest density in the sweep: a higher one may do as well.")
+    settings: dict[str, Value] = {"isolation": cell.isolation, "policy": cell.policy}
+    settings |= {} if cell.pool is None else {"pool": cell.pool}
+    settings |= dict(cell.settings) | {
+        "cpus": plan.cpus,
+        "memory": plan.memory,
+        "max_sandboxes": cell.density,
+    }
+    return Recommendation(workload, cell, headline, notes, settings)
+
+
+def _doubts(
+    best: Figures, cells: Sequence[Figures], good: Sequence[Figures], knee: int | None, plan: Plan
+) -> list[str]:
+    notes, density = [], best.cell.density
+    if best.verdict == "probably meets":
+        sure = [
+            each.cell.density
+            for each in good
+            if each.verdict == "meets" and each.cell.series == best.cell.series
+        ]
+        safe = f"Density {max(sure)} meets it beyond doubt" if sure else "No density meets it beyond doubt"
+        notes.append(f"Its interval reaches past the objective. {safe}; more --repeats would tell.")
+    if unjudged := [
+        e.cell.density for e in cells if e.verdict == "too few samples" and e.cell.density > density
+    ]:
+        notes.append(f"Density {max(unjudged)} has too few samples to be judged: give more --seconds.")
+    if knee and knee < density and not plan.rate:
+        notes.append(f"Throughput levels off at density {knee}. Beyond it, rollouts mostly just take longer.")
+    fastest = max(good, key=lambda each: each.throughput.value)
+    if stats.KNEE_SHARE * fastest.throughput.value > best.throughput.value:
+        notes.append(
+            f"Density {fastest.cell.density} under {label(fastest.cell, plan)} meets it too, "
+            f"and does more: {figure(fastest.throughput.value)} a second."
+        )
+    return notes
+
+
+def _nothing(cells: Sequence[Figures], plan: Plan, objective: Objective | None) -> tuple[str, list[str]]:
+    if not objective or all(each.failed > (1 - objective.percentile / 100) * each.rollouts for each in cells):
+        return "No recommendation: too many rollouts failed in every cell.", []
+    notes = []
+    if judged := [(e.against_objective.value, e.cell) for e in cells if e.against_objective]:
+        seconds, cell = min(judged, key=lambda pair: pair[0])
+        if seconds < float("inf"):
+            notes.append(
+                f"The closest is {duration(seconds)}, at density {cell.density} under {label(cell, plan)}."
+            )
+    if any(each.verdict == "too few samples" for each in cells):
+        kind = "groups" if objective.groups else "rollouts"
+        notes.append(
+            f"A {objective.measure} needs {stats.samples_needed(objective.percentile):,} {kind} in a cell, and some "
+            "have fewer: give more --seconds or --repeats, or a lower percentile."
+        )
+    return f"No recommendation: no density was shown to meet a {objective}.", notes
+
+
+def compare(new: Sequence[Figures], old: Sequence[Figures]) -> list[Difference]:
+    """For each cell that both have. Runs that differ in one series each are matched by workload and density."""
+    single = all(len({(e.cell.workload, e.cell.density) for e in run}) == len(run) for run in (new, old))
+
+    def key(cell: Cell) -> object:
+        return (cell.workload, cell.density) if single else cell
+
+    earlier, found = {key(each.cell): each for each in old}, []
+    for ours in new:
+        theirs = earlier.get(key(ours.cell))
+        for measure, values in ours.by_repeat.items():
+            if theirs and (ratio := stats.ratio(values, theirs.by_repeat.get(measure, ()))):
+                found.append(_difference(ours.cell, measure, ratio))
+    return found
+
+
+def _difference(cell: Cell, measure: str, ratio: Estimate) -> Difference:
+    if ratio.low is None or ratio.high is None:
+        return Difference(cell, measure, ratio, "too few repeats")
+    if ratio.low <= 1 <= ratio.high:
+        return Difference(cell, measure, ratio, "noise")
+    return Difference(
+        cell, measure, ratio, "better" if (ratio.value > 1) == (measure == "throughput") else "worse"
+    )

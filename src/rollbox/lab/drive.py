@@ -1,0 +1,166 @@
+"""The load generator: keeps one cell's rollouts coming, and times each."""
+
+import asyncio
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from time import perf_counter
+from typing import Any
+
+from msgspec import Struct
+
+from rollbox.client.sandbox import Sandbox
+from rollbox.errors import Busy, RollboxError
+from rollbox.lab.meter import Meter
+from rollbox.lab.plan import Plan
+from rollbox.lab.workloads import OK, Run
+
+_MOST_CAUSES, _CAUSE_LENGTH = 8, 200
+# A host that refuses at once would otherwise be asked in a tight loop, and fill the results.
+_AFTER_ERROR = 0.01
+
+
+class Timing(Struct, gc=False):
+    """One rollout. `began` is when it was meant to, and its four phases follow without a gap."""
+
+    group: int
+    began: float
+    queue: float
+    start: float
+    run: float
+    teardown: float
+    status: str
+
+
+class Load:
+    """Nothing is measured until every lane has finished a group, and `warmup` has passed."""
+
+    def __init__(
+        self, create: Callable[[], Awaitable[Sandbox]], run: Run, plan: Plan, density: int, meter: Meter, seed: str
+    ) -> None:  # fmt: skip
+        self.timings: list[Timing] = []
+        self.causes: Counter[str] = Counter()
+        self.throughput = 0.0
+        """Of rollouts that ended well, a second."""
+        self._create, self._run, self._plan, self._meter = create, run, plan, meter
+        self._dice = random.Random(seed)
+        self._slots = asyncio.Semaphore(density)
+        self._lanes = math.ceil(density / plan.group_size)
+        self._groups = itertools.count()
+        self._opens = math.inf
+        self._admissions: list[float] = []
+
+    async def run(self) -> None:
+        await (self._open_loop(self._plan.rate) if self._plan.rate else self._closed_loop())
+        for timing in self.timings:
+            timing.began -= self._opens
+
+    async def _closed_loop(self) -> None:
+        """Each lane is timed over whole groups, and keeps the load on until the last lane's are done."""
+        warm_at = perf_counter() + self._plan.warmup
+        cold = measuring = self._lanes
+        finished = asyncio.get_running_loop().create_future()
+
+        async def lane() -> None:
+            nonlocal cold, measuring
+            await self._group(perf_counter(), measured=False)
+            cold -= 1
+            while cold or perf_counter() < warm_at:
+                await self._group(perf_counter(), measured=False)
+            first = now = perf_counter()
+            if first < self._opens:
+                self._opens = first
+                self._meter.begin()
+            good = 0
+            while now == first or now < self._opens + self._plan.seconds:
+                good += await self._group(now, measured=True)
+                now = perf_counter()
+            self.throughput += good / (now - first)
+            measuring -= 1
+            if not measuring:
+                self._meter.end()
+                finished.set_result(None)
+            # These run to their end: a create that is cancelled leaves work behind for the next trial.
+            while not finished.done():
+                await self._group(perf_counter(), measured=False)
+
+        await _together(lane() for _ in range(self._lanes))
+
+    async def _open_loop(self, rate: float) -> None:
+        """Groups arrive on a fixed timetable, however far behind the host is."""
+        plan = self._plan
+        await _together(self._group(perf_counter(), measured=False) for _ in range(self._lanes))
+        gap = plan.group_size / rate
+        warm, count = math.ceil(plan.warmup / gap), math.ceil(plan.seconds / gap)
+        self._opens = perf_counter() + warm * gap
+        async with asyncio.TaskGroup() as arrivals:
+            for number in range(-warm, count):
+                due = self._opens + number * gap
+                await asyncio.sleep(due - perf_counter())
+                if number == 0:
+                    self._meter.begin()
+                # The loop's timers have a grain of a millisecond, and may be that early.
+                arrivals.create_task(self._group(min(due, perf_counter()), measured=number >= 0))
+        self._meter.end()
+        # A host that is behind takes longer to let them all in than they took to arrive.
+        taken = max(self._admissions) - min(self._admissions) + gap
+        self.throughput = sum(each.status == "ok" for each in self.timings) / max(count * gap, taken)
+
+    async def _group(self, began: float, *, measured: bool) -> int:
+        """Returns how many ended well."""
+        number = next(self._groups) if measured else None
+        if self._plan.group_size == 1:
+            return await self._rollout(began, number)
+        return sum(await _together(self._rollout(began, number) for _ in range(self._plan.group_size)))
+
+    async def _rollout(self, began: float, group: int | None) -> bool:
+        box, started, ran, probing = None, 0.0, 0.0, 0.0
+        async with self._slots:
+            asked = perf_counter()
+            try:
+                try:
+                    if self._plan.rate and asked - began > self._plan.timeout:
+                        raise Busy(
+                            "it was not let in within the timeout: the rate is too high for this density"
+                        )
+                    box = await self._create()
+                    started = perf_counter()
+                    status, cause = await self._run(box, self._dice)
+                    ran = perf_counter()
+                    if group is not None and self._meter.wants_probe(ran):
+                        await self._meter.probe(box)
+                        probing = perf_counter() - ran
+                finally:
+                    started, ran = started or perf_counter(), ran or perf_counter()
+                    if box:
+                        await box.close()
+            except RollboxError as error:
+                status, cause = "busy" if isinstance(error, Busy) else "error", str(error)
+            ended = perf_counter()
+        if group is not None:
+            waited = min(box._queue_wait, started - asked) if box else (started - asked) * (status == "busy")
+            phases = (
+                asked - began + waited,
+                started - asked - waited,
+                max(ran - started, 0),
+                ended - ran - probing,
+            )
+            self.timings.append(Timing(group, began, *phases, status))
+            self._admissions.append(asked)
+            if (status, cause) != OK:
+                self._count(cause)
+        if not box:
+            await asyncio.sleep(_AFTER_ERROR)
+        return status == "ok"
+
+    def _count(self, cause: str) -> None:
+        cause = "".join(each if each.isprintable() else " " for each in cause[:_CAUSE_LENGTH])
+        self.causes[cause if cause in self.causes or len(self.causes) < _MOST_CAUSES else "other causes"] += 1
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, Any]]) -> list[Any]:
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(each) for each in work]
+    return [task.result() for task in tasks]

@@ -1,0 +1,150 @@
+"""From a cell's trials and rows to its figures."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from rollbox.lab import meter, stats
+from rollbox.lab.meter import Readings
+from rollbox.lab.objective import Objective
+from rollbox.lab.plan import Cell
+from rollbox.lab.results import PHASES, Trial
+from rollbox.lab.samples import Rows
+from rollbox.lab.stats import Estimate, Floats
+
+PERCENTILES = {"p50": 50.0, "p99": 99.0, "p99.9": 99.9}
+# Even steps on an axis that gives p90, p99 and p99.9 the same room.
+_CURVE = [100 * (1 - 10 ** (-step / 12)) for step in range(1, 49)]
+
+Verdict = Literal["meets", "probably meets", "misses", "too few samples"]
+
+
+class Groups(Struct, frozen=True):
+    count: int
+    failed: int
+    completion: dict[str, Estimate | None]
+    idle_share: float
+    """Of a group's time, the part for which its average rollout had ended and waited for the slowest."""
+    slowest_to_median: float
+
+
+class Figures(Struct, frozen=True, kw_only=True):
+    """Times are seconds. A percentile is None where there are too few samples for it."""
+
+    cell: Cell
+    repeats: int
+    rollouts: int
+    failures: dict[str, int]
+    causes: dict[str, int]
+    throughput: Estimate
+    latency: dict[str, Estimate | None]
+    phases: dict[str, float]
+    curve: list[tuple[float, float]]
+    """Percentiles, and the latency at each."""
+    groups: Groups | None
+    readings: Readings
+    cost_per_million: float | None
+    verdict: Verdict | None
+    against_objective: Estimate | None
+    """The objective's percentile, with each failure as endless. JSON has null for that."""
+    by_repeat: dict[str, list[float]]
+
+    @property
+    def failed(self) -> int:
+        return sum(self.failures.values())
+
+
+class _Times:
+    """Sorted once, for each repeat and for all together."""
+
+    def __init__(self, repeats: Sequence[Floats]) -> None:
+        self.repeats = [np.sort(each) for each in repeats]
+        self.all = np.sort(np.concatenate(self.repeats))
+
+    def percentile(self, which: float) -> Estimate | None:
+        return stats.percentile(self.all, self.repeats, which)
+
+    def percentiles(self) -> dict[str, Estimate | None]:
+        return {name: self.percentile(which) for name, which in PERCENTILES.items()}
+
+
+def _slowest(values: Floats, size: int) -> Floats:
+    """A group's rollouts begin together and their rows are adjacent, so it ends with the slowest."""
+    slowest: Floats = values.reshape(-1, size).max(axis=1)
+    return slowest
+
+
+def _groups(latencies: Sequence[Floats], strict: Sequence[Floats], size: int) -> Groups:
+    members = np.concatenate(latencies).reshape(-1, size)
+    slowest = members.max(axis=1)
+    return Groups(
+        count=len(members),
+        failed=int(np.isinf(_slowest(np.concatenate(strict), size)).sum()),
+        completion=_Times([_slowest(each, size) for each in latencies]).percentiles(),
+        idle_share=float(1 - members.mean() / slowest.mean()) if slowest.any() else 0.0,
+        slowest_to_median=float(np.median(slowest / np.maximum(np.median(members, axis=1), 1e-9))),
+    )
+
+
+def _judge(times: _Times, objective: Objective) -> tuple[Verdict, Estimate | None]:
+    if not (estimate := times.percentile(objective.percentile)):
+        # A few samples cannot show that it is met, but they can show that it is not.
+        late = int((times.all > objective.seconds).sum())
+        allowed = stats.samples_needed(objective.percentile) * (1 - objective.percentile / 100)
+        return "misses" if late > allowed else "too few samples", None
+    if estimate.value > objective.seconds:
+        return "misses", estimate
+    return "meets" if (estimate.high or 0) <= objective.seconds else "probably meets", estimate
+
+
+def summarise(
+    runs: Sequence[tuple[Trial, Rows]], group_size: int, objective: Objective | None, price: float | None
+) -> Figures:
+    """`runs` are the repeats of one cell, each with at least one row."""
+    trials = [trial for trial, _ in runs]
+    latencies = [np.ascontiguousarray(rows["latency"]) for _, rows in runs]
+    failed = [rows["status"] != b"ok" for _, rows in runs]
+    # A rollout that failed quickly has not met an objective.
+    strict = [np.where(bad, math.inf, each) for bad, each in zip(failed, latencies, strict=True)]
+    times, throughputs = _Times(latencies), [trial.throughput for trial in trials]
+    latency, throughput = times.percentiles(), stats.mean(throughputs)
+    verdict = against = None
+    if objective:
+        size = group_size if objective.groups else 1
+        verdict, against = _judge(_Times([_slowest(each, size) for each in strict]), objective)
+    statuses = np.concatenate([rows["status"][bad] for (_, rows), bad in zip(runs, failed, strict=True)])
+    names, counts = np.unique(statuses, return_counts=True)
+    readings = {
+        name: meter.mean(getattr(trial.readings, name) for trial in trials)
+        for name in Readings.__struct_fields__
+    }
+    return Figures(
+        cell=trials[0].cell,
+        repeats=len(runs),
+        rollouts=len(times.all),
+        failures={name.decode(): int(count) for name, count in zip(names, counts, strict=True)},
+        causes=dict(sum((Counter(trial.causes) for trial in trials), Counter[str]()).most_common()),
+        throughput=throughput,
+        latency=latency,
+        phases={name: float(sum(rows[name].sum() for _, rows in runs)) / len(times.all) for name in PHASES},
+        curve=[
+            (round(which, 4), stats.nearest_rank(times.all, which))
+            for which in _CURVE
+            if stats.samples_needed(which) <= len(times.all)
+        ],
+        groups=_groups(latencies, strict, group_size) if group_size > 1 else None,
+        readings=Readings(**readings),
+        cost_per_million=price / 3600 / throughput.value * 1e6 if price and throughput.value else None,
+        verdict=verdict,
+        against_objective=against,
+        by_repeat={"throughput": throughputs}
+        | {
+            name: [stats.nearest_rank(each, which) for each in times.repeats]
+            for name, which in PERCENTILES.items()
+            if latency[name]
+        },
+    )

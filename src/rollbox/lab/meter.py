@@ -1,0 +1,121 @@
+"""What a trial costs the host, the sandboxes and the load generator itself."""
+
+import asyncio
+import contextlib
+import statistics
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+from msgspec import Struct
+
+from rollbox.client.sandbox import Sandbox
+from rollbox.errors import RollboxError
+from rollbox.spec import KIB, Counters, HostInfo, Usage
+
+# Asking a sandbox for its usage costs about as much as a command, so only some are asked.
+_PROBE_GAP = 0.25
+_TICK = 0.1
+
+
+class Readings(Struct, frozen=True, kw_only=True):
+    """Shares run from 0 to 1, and sizes are bytes. None is what the host does not count."""
+
+    sandbox_memory: float | None = None
+    sandbox_cpu_seconds: float | None = None
+    throttled_seconds: float | None = None
+    remote_memory_share: float | None = None
+    cpu_busy: float | None = None
+    cpu_pressure: float | None = None
+    memory_pressure: float | None = None
+    io_pressure: float | None = None
+    generator_cpus: float | None = None
+    generator_memory: float | None = None
+    generator_lag: float | None = None
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def remote_share(node_memory: tuple[int, ...], node: int | None) -> float | None:
+    """Memory that is bound to no node is taken to belong where most of it is."""
+    if not (total := sum(node_memory)):
+        return None
+    return 1 - (max(node_memory) if node is None else sum(node_memory[node : node + 1])) / total
+
+
+class Meter:
+    def __init__(self, info: Callable[[], Awaitable[HostInfo]]) -> None:
+        self._info = info
+        self._next_probe = 0.0
+        self._probes: list[tuple[Usage, int | None]] = []
+        self._marks: list[tuple[float, float, asyncio.Task[Counters]]] = []
+        self._lags: list[float] = []
+        self._timer: asyncio.TimerHandle | None = None
+
+    def begin(self) -> None:
+        self._mark()
+        self._tick(None)
+
+    def end(self) -> None:
+        self.close()
+        self._mark()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _mark(self) -> None:
+        self._marks.append((time.perf_counter(), time.process_time(), asyncio.create_task(self._counters())))
+
+    async def _counters(self) -> Counters:
+        try:
+            return (await self._info()).counters
+        except RollboxError:
+            return Counters()
+
+    def _tick(self, due: float | None) -> None:
+        now = time.perf_counter()
+        if due is not None:
+            self._lags.append(max(now - due, 0))
+        self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick, now + _TICK)
+
+    def wants_probe(self, now: float) -> bool:
+        if wanted := now >= self._next_probe:
+            self._next_probe = now + _PROBE_GAP
+        return wanted
+
+    async def probe(self, box: Sandbox) -> None:
+        with contextlib.suppress(RollboxError):
+            self._probes.append((await box.usage(), box.placement.node))
+
+    async def readings(self) -> Readings:
+        (began, cpu_before, first), (ended, cpu_after, last) = self._marks
+        before, after, seconds = await first, await last, ended - began
+
+        def share(name: str, of: float | None) -> float | None:
+            old, new = getattr(before, name), getattr(after, name)
+            return None if old is None or new is None or not of else min(max(float(new - old) / of, 0), 1)
+
+        usages = [usage for usage, _ in self._probes]
+        return Readings(
+            sandbox_memory=mean(usage.memory_peak for usage in usages),
+            sandbox_cpu_seconds=mean(usage.cpu_seconds for usage in usages),
+            throttled_seconds=mean(usage.throttled_seconds for usage in usages),
+            remote_memory_share=mean(remote_share(usage.node_memory, node) for usage, node in self._probes),
+            cpu_busy=share("cpu_busy", (after.cpu_total or 0) - (before.cpu_total or 0)),
+            cpu_pressure=share("cpu_pressure", seconds),
+            memory_pressure=share("memory_pressure", seconds),
+            io_pressure=share("io_pressure", seconds),
+            generator_cpus=(cpu_after - cpu_before) / seconds,
+            generator_memory=_own_peak_memory(),
+            generator_lag=mean(self._lags),
+        )
+
+
+def _own_peak_memory() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)

@@ -1,0 +1,166 @@
+"""A results folder: the manifest, a line for each finished trial, and a row for each rollout.
+
+A trial's rows are on disk before its line is, so a trial counts only if it is whole.
+"""
+
+import csv
+import io
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+
+from rollbox.errors import Fault, InvalidInput
+from rollbox.lab.meter import Readings
+from rollbox.lab.plan import Cell, Plan, schedule
+from rollbox.machine.topology import Topology
+from rollbox.rollouts.tasks._files import convert, read_json, read_text
+from rollbox.spec import MIB, HostInfo
+
+if TYPE_CHECKING:
+    from rollbox.lab.drive import Timing
+
+VERSION = 1
+MANIFEST, TRIALS, SAMPLES = "manifest.json", "trials.jsonl", "samples.csv"
+PAGE, REPORT = "report.html", "report.json"
+PHASES = ("queue", "start", "run", "teardown")
+STATUSES = ("ok", "failed", "timeout", "oom", "busy", "error")
+# The status is last, since a word that was cut short shows it, and a number does not.
+COLUMNS = (
+    "trial", "workload", "isolation", "policy", "pool", "settings", "density", "repeat",
+    "group", "began", *PHASES, "latency", "status",
+)  # fmt: skip
+_MOST_TEXT = 256 * MIB
+
+
+class Machine(Struct, frozen=True):
+    """A served host does not give its topology, and its kernel only through a container."""
+
+    url: str | None
+    processor: str
+    kernel: str
+    host: HostInfo
+    topology: Topology | None = None
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    version: int
+    started: str
+    rollbox: str
+    python: str
+    plan: Plan
+    machine: Machine
+    settings: dict[str, int | float] = {}
+    """The embedded engine's own for admission and pools."""
+
+
+class Trial(Struct, frozen=True, kw_only=True):
+    """One repeat of one cell. `trial` is its place in the schedule."""
+
+    trial: int
+    cell: Cell
+    repeat: int
+    misfit: str | None = None
+    rollouts: int = 0
+    throughput: float = 0.0
+    causes: dict[str, int] = {}
+    readings: Readings = Readings()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (path := folder / MANIFEST).is_file():
+        hint = f": give its folder, {folder.parent}" if folder.is_file() else ""
+        raise InvalidInput(f"{folder} is not the results of `rollbox lab sweep`: it has no {MANIFEST}{hint}")
+    try:
+        raw = read_json(path, _MOST_TEXT)
+        if isinstance(raw, dict) and isinstance(raw.get("version"), int) and raw["version"] > VERSION:
+            raise InvalidInput(
+                f"{MANIFEST} has version {raw['version']}, from a newer rollbox: upgrade this one"
+            )
+        return convert(raw, Manifest, MANIFEST)
+    except InvalidInput as error:
+        raise InvalidInput(f"{folder}: {error}") from None
+
+
+def read_trials(folder: Path, plan: Plan) -> list[Trial]:
+    """Leaves out a last line that a crash has cut short."""
+    path, order, trials = folder / TRIALS, schedule(plan), list[Trial]()
+    lines = read_text(path, _MOST_TEXT).split("\n")
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            trial = msgspec.json.decode(line, type=Trial)
+        except msgspec.DecodeError as error:
+            if number == len(lines) and line.startswith(f'{{"trial":{len(trials)},'[: len(line)]):
+                break
+            raise InvalidInput(f"{path}, line {number}: not the record of a trial: {error}") from None
+        if trial.trial != len(trials) or [(trial.cell, trial.repeat)] != order[len(trials) : len(trials) + 1]:
+            raise InvalidInput(
+                f"{path}, line {number}: not the trial that {MANIFEST} plans: is it another sweep's?"
+            )
+        trials.append(trial)
+    return trials
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    except OSError as error:
+        raise Fault(f"cannot write {path}: {error.strerror}") from None
+
+
+def pretty(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def create(folder: Path, manifest: Manifest) -> None:
+    write_whole(folder / SAMPLES, ",".join(COLUMNS).encode() + b"\n")
+    write_whole(folder / TRIALS, b"")
+    write_whole(folder / MANIFEST, pretty(manifest))
+
+
+def drop_unfinished(folder: Path, trials: Sequence[Trial]) -> None:
+    """Leaves both files ready to be added to. They must have been read without error."""
+    with open(folder / SAMPLES, encoding="utf-8-sig") as file:
+        lines = (line.rstrip("\n") + "\n" for line in file if line.strip())
+        kept = "".join(itertools.islice(lines, 1 + sum(trial.rollouts for trial in trials)))
+    write_whole(folder / SAMPLES, kept.encode())
+    write_whole(folder / TRIALS, msgspec.json.Encoder().encode_lines(trials))
+
+
+def append(folder: Path, trial: Trial, timings: Sequence["Timing"]) -> None:
+    cell, head = trial.cell, io.StringIO()
+    settings = " ".join(f"{name}={msgspec.json.encode(value).decode()}" for name, value in cell.settings)
+    csv.writer(head, lineterminator=",").writerow(
+        [
+            trial.trial,
+            cell.workload,
+            cell.isolation,
+            cell.policy,
+            cell.pool,
+            settings,
+            cell.density,
+            trial.repeat,
+        ]
+    )
+    prefix = head.getvalue()
+    rows = "".join(
+        f"{prefix}{each.group},{each.began:.6f},{each.queue:.6f},{each.start:.6f},{each.run:.6f},"
+        f"{each.teardown:.6f},{each.queue + each.start + each.run + each.teardown:.6f},{each.status}\n"
+        for each in sorted(timings, key=lambda each: each.group)
+    )
+    for name, data in ((SAMPLES, rows.encode()), (TRIALS, msgspec.json.encode(trial) + b"\n")):
+        try:
+            with open(folder / name, "ab") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise Fault(f"cannot write {folder / name}: {error.strerror}. Then go on with --resume") from None

@@ -1,0 +1,168 @@
+"""The host under test, embedded or served: what it is, which cells fit it, and how it is set up for one."""
+
+import contextlib
+import math
+import platform
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from rollbox.client import aio
+from rollbox.client.sandbox import Sandbox
+from rollbox.errors import InvalidInput, RollboxError, Unsupported
+from rollbox.lab.plan import Cell, Plan, cells, default_densities, variants
+from rollbox.lab.results import Machine
+from rollbox.machine import placement
+from rollbox.machine.topology import read_topology
+from rollbox.settings import load_settings
+from rollbox.spec import MIB, HostInfo, format_size, parse_size
+
+# The most that the setting max_sandboxes allows, for each machine.
+_ENGINE_LIMIT = 60_000
+_IDLE_MEMORY = MIB
+
+Create = Callable[[], Awaitable[Sandbox]]
+
+
+class Target:
+    """Embedded, each trial gets an engine of its own, with that cell's settings."""
+
+    def __init__(self, url: str | None, host: aio.Host, info: HostInfo) -> None:
+        self.info = info
+        self._url, self._host = url, host
+        self._lacks: dict[str, str] = {}
+        self._kernel = self._processors = ""
+
+    async def complete(self, plan: Plan) -> Plan:
+        """Fills in the plan's defaults, and refuses what this host could never run. Nothing is measured yet."""
+        info = self.info
+        plan = structs.replace(
+            plan,
+            isolations=tuple(
+                dict.fromkeys(
+                    info.isolation if each == "auto" else each for each in plan.isolations or ["auto"]
+                )
+            ),
+            policies=plan.policies or tuple(dict.fromkeys((info.policy, "core"))),
+            densities=plan.densities or default_densities(info.cpus, plan.cpus),
+        )
+        if self._url and plan.vary:
+            raise InvalidInput("--vary is for the embedded engine: a served host has its operator's settings")
+        self._check_limits(plan)
+        for isolation in plan.isolations or ():
+            await self._try(isolation, plan)
+        if not any(not self.misfit(cell, plan) for cell in cells(plan)):
+            raise InvalidInput(f"no cell of the grid fits this host: {self.misfit(cells(plan)[0], plan)}")
+        await self._leave_embedded()
+        return plan
+
+    async def _leave_embedded(self) -> None:
+        if not self._url:
+            await self._host.close()
+
+    def _check_limits(self, plan: Plan) -> None:
+        density, pool = max(plan.densities or [0]), max(plan.pools or [0])
+        most, why = _ENGINE_LIMIT, "one load generator's limit"
+        if not self._url:
+            every = [load_settings(dict(each)) for each in variants(plan)]
+            most, why = max(each.max_sandboxes for each in every), "the setting max_sandboxes"
+            if pool > (budget := min(each.pool_budget for each in every)):
+                raise InvalidInput(f"a pool of {pool} is past the setting pool_budget, which is {budget}")
+        if density > most:
+            raise InvalidInput(f"density {density} is past this host's limit of {most} sandboxes ({why})")
+        if density * _IDLE_MEMORY > self.info.memory:
+            raise InvalidInput(
+                f"density {density} is past this host's limits: even idle, "
+                f"they need more than its {format_size(self.info.memory)}"
+            )
+
+    async def _try(self, isolation: str, plan: Plan) -> None:
+        """Also pulls and converts the image."""
+        try:
+            async with self._host.sandbox(plan.image, **_options(isolation, plan)) as box:
+                if self._url and not self._kernel:
+                    with contextlib.suppress(OSError):
+                        self._processors = (await box.read("/proc/cpuinfo")).decode(errors="replace")
+                        if isolation == "container":
+                            self._kernel = (await box.exec(["uname", "-srm"])).stdout.decode(errors="replace")
+        except Unsupported as error:
+            self._lacks[isolation] = str(error)
+
+    def misfit(self, cell: Cell, plan: Plan) -> str | None:
+        """Why the cell's sandboxes could not all be alive at once, if that is so."""
+        if cell.isolation in self._lacks:
+            return self._lacks[cell.isolation]
+        if cell.policy not in placement.EXCLUSIVE:
+            if self._url and cell.policy != self.info.policy:
+                return f"a served host overcommits only under its own policy, which is {self.info.policy}"
+            return None
+        if cell.pool:
+            return "sandboxes with reserved cores are never pooled"
+        vcpus, memory = math.ceil(plan.cpus), self.info.memory
+        if self._url:
+            seats = (self.info.cpus if cell.policy == "thread" else self.info.cores) // vcpus
+            if cell.density > seats:
+                return f"under policy {cell.policy} this host holds at most {seats}"
+        else:
+            settings, topology = load_settings(dict(cell.settings)), read_topology()
+            memory -= settings.memory_headroom
+            try:
+                kept = placement.host_reserve(topology, settings.host_cores)
+                count = min(cell.density, placement.MAX_PLAN)
+                placement.plan(topology, cell.policy, count, vcpus, kept)
+            except (InvalidInput, Unsupported) as error:
+                return re.sub(r"^\d+ slots do not fit: |\. Ask for fewer.*", "", str(error))
+        if cell.density * (each := parse_size(plan.memory)) > memory:
+            return f"each reserves {format_size(each)}, and this host has {format_size(memory)} to give"
+        return None
+
+    @contextlib.asynccontextmanager
+    async def set_up(
+        self, cell: Cell, plan: Plan, preload: tuple[str, ...] | None
+    ) -> AsyncIterator[tuple[aio.Host, Create]]:
+        options: dict[str, Any] = _options(cell.isolation, plan) | {"preload": preload}
+        async with contextlib.AsyncExitStack() as stack:
+            if not self._url:
+                settings = dict(cell.settings) | {"policy": cell.policy}
+                settings |= {} if cell.pool is None else {"pool": cell.pool}
+                host = await stack.enter_async_context(aio.connect(settings=settings))
+            elif cell.policy in placement.EXCLUSIVE:
+                host, options = self._host, options | {"reserve": cell.policy}
+            else:
+                host = self._host
+                if cell.pool is not None:
+                    stack.push_async_callback(_empty_pool, host, plan.image, options)
+                    await host.prewarm(cell.pool, plan.image, **options)
+            yield host, lambda: host.sandbox(plan.image, **options)
+
+    def describe(self) -> Machine:
+        if self._url:
+            # Whatever stands before an @ may be a token.
+            url = re.sub(r"(^|//)[^/]*@", r"\1", self._url, count=1)
+            return Machine(url, _model(self._processors), self._kernel.strip(), self.info)
+        system = f"{platform.system()} {platform.release()} {platform.machine()}"
+        return Machine(None, _model(Path("/proc/cpuinfo").read_text()), system, self.info, read_topology())
+
+
+@contextlib.asynccontextmanager
+async def open_target(url: str | None) -> AsyncIterator[Target]:
+    async with aio.connect(url) as host:
+        yield Target(url, host, await host.info())
+
+
+async def _empty_pool(host: aio.Host, image: str, options: dict[str, Any]) -> None:
+    with contextlib.suppress(RollboxError):
+        await host.prewarm(0, image, **options)
+
+
+def _options(isolation: str, plan: Plan) -> dict[str, Any]:
+    return {"isolation": isolation, "cpus": plan.cpus, "memory": plan.memory}
+
+
+def _model(cpuinfo: str) -> str:
+    """arm64 names no model, only the number of a part."""
+    found = re.search(r"^(?:model name\s*: (.*)|(CPU part)\s*:(.*))", cpuinfo, re.MULTILINE)
+    return "".join(filter(None, found.groups())) if found else ""

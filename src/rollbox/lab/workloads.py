@@ -1,0 +1,169 @@
+"""What a rollout does in its sandbox. Each does a fixed amount of work, so that contention shows as time."""
+
+import asyncio
+import math
+import random
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from msgspec import Struct
+
+from rollbox.client.sandbox import Sandbox
+from rollbox.errors import InvalidInput
+from rollbox.lab.plan import Plan
+from rollbox.rollouts.grading._judge import imports_for, judge
+from rollbox.rollouts.grading._problems import load_problems, problems_path
+from rollbox.rollouts.grading._program import program_for
+from rollbox.rollouts.grading._records import read_records
+from rollbox.rollouts.tasks._editor import Editor
+from rollbox.rollouts.tasks._replay import _REFUSED, _SEARCHES, _TOOL, _as_shell, _use_tool, read_actions
+from rollbox.rollouts.tasks._shell import Shell
+from rollbox.spec import KIB, MIB, Result, format_size, parse_size
+
+Outcome = tuple[str, str]
+"""A status, and for any but `ok` its cause."""
+Run = Callable[[Sandbox, random.Random], Awaitable[Outcome]]
+
+OK: Outcome = ("ok", "")
+_OUTPUT = 4 * KIB
+_THINK_SPREAD = 0.75
+_MEMORY_NEEDED = 96 * MIB
+
+_CPU = """
+state = 1
+for step in range({count}):
+    state = (state * 1103515245 + step) & 0x7FFFFFFF
+"""
+# The two buffers are larger than one core's share of any L3 cache.
+_MEMORY = """
+source, target = bytearray(b"x") * (32 << 20), bytearray(32 << 20)
+for _ in range({count}):
+    target[:] = source
+"""
+_IO = """
+import os
+block = os.urandom(64 << 10)
+for first in range(0, {count}, 64):
+    names = [f"lab-{{number}}" for number in range(first, min(first + 64, {count}))]
+    for name in names:
+        with open(name, "wb", buffering=0) as file:
+            file.write(block)
+            os.fsync(file.fileno())
+    for name in names:
+        with open(name, "rb") as file:
+            assert file.read() == block
+        os.remove(name)
+"""
+_PROGRAMS = {"cpu": (_CPU, 40_000), "memory": (_MEMORY, 8), "io": (_IO, 128)}
+_AGENT_STEPS = (
+    "mkdir -p src && seq 2000 > src/numbers.txt",
+    "grep -rn 42 src | head -20",
+    "sed -i s/42/43/ src/numbers.txt",
+    "sort -r src/numbers.txt | cksum",
+)
+
+
+class Workload(Struct, frozen=True):
+    run: Run
+    preload: tuple[str, ...] | None = None
+
+
+def prepare(name: str, plan: Plan) -> Workload:
+    """Reads and checks all that the workload needs, so that none of that is measured."""
+    if name == "memory" and parse_size(plan.memory) < _MEMORY_NEEDED:
+        raise InvalidInput(f"the workload memory needs --memory of {format_size(_MEMORY_NEEDED)} or more")
+    if name in _PROGRAMS:
+        return _program(name, plan)
+    return {"humaneval": _humaneval, "agent": _agent, "replay": _replay, "command": _command}[name](plan)
+
+
+def _outcome(result: Result) -> Outcome:
+    if result.status in ("timeout", "oom"):
+        return result.status, result.status
+    if not result.exit_code:
+        return OK
+    last = result.stderr.rstrip().rpartition(b"\n")[2].decode(errors="replace")
+    return "failed", f"exited with code {result.exit_code}" + (f": {last}" if last else "")
+
+
+async def _think(mean: float, dice: random.Random) -> None:
+    """Log-normal, like the length of a model's reply."""
+    if mean:
+        await asyncio.sleep(dice.lognormvariate(math.log(mean) - _THINK_SPREAD**2 / 2, _THINK_SPREAD))
+
+
+def _program(name: str, plan: Plan) -> Workload:
+    template, count = _PROGRAMS[name]
+    source = template.format(count=math.ceil(count * plan.scale)).encode()
+
+    async def run(box: Sandbox, _: random.Random) -> Outcome:
+        return _outcome(await box.run_python(source, timeout=plan.timeout, max_output=_OUTPUT))
+
+    return Workload(run, preload=())
+
+
+def _command(plan: Plan) -> Workload:
+    async def run(box: Sandbox, _: random.Random) -> Outcome:
+        return _outcome(await box.exec(plan.command or "", timeout=plan.timeout, max_output=_OUTPUT))
+
+    return Workload(run)
+
+
+def _agent(plan: Plan) -> Workload:
+    steps = [_AGENT_STEPS[n % len(_AGENT_STEPS)] for n in range(math.ceil(len(_AGENT_STEPS) * plan.scale))]
+
+    async def run(box: Sandbox, dice: random.Random) -> Outcome:
+        for command in steps:
+            await _think(plan.think, dice)
+            if (outcome := _outcome(await box.exec(command, timeout=plan.timeout))) is not OK:
+                return outcome
+        return OK
+
+    return Workload(run)
+
+
+def _humaneval(plan: Plan) -> Workload:
+    problems, samples = load_problems("humaneval"), []
+    for _, record in read_records(problems_path("humaneval"), MIB):
+        task_id, problem = problems.find(record["task_id"])
+        samples.append((task_id, problem, program_for(problem, record["canonical_solution"]) or ""))
+
+    async def run(box: Sandbox, dice: random.Random) -> Outcome:
+        verdict = await judge(box, *dice.choice(samples), plan.timeout)
+        return OK if verdict.status == "passed" else (verdict.status, f"{verdict.task_id}: {verdict.cause}")
+
+    return Workload(run, preload=imports_for(samples[0][1]))
+
+
+def _replay(plan: Plan) -> Workload:
+    recorded = [
+        ((each.action or "").strip(), each.observation or "")
+        for each in read_actions(Path(plan.trajectory or ""))
+    ]
+
+    async def run(box: Sandbox, dice: random.Random) -> Outcome:
+        shell = Shell(box, max_output=_OUTPUT)
+
+        async def directory() -> str:
+            return (await shell.run("pwd", plan.timeout)).output.strip().rpartition("\n")[2] or box.workdir
+
+        editor = Editor(box, None, directory)
+        try:
+            for action, seen in recorded:
+                await _think(plan.think, dice)
+                name = action.split()[0]
+                if name in ("submit", "exit_forfeit") or _REFUSED.match(seen):
+                    pass
+                elif _TOOL.match(action):
+                    await _use_tool(editor, action)
+                else:
+                    command = _as_shell(action, editor.path) if name in _SEARCHES else action
+                    # An agent's commands often exit with an error, and that is no failure of the rollout.
+                    if (status := (await shell.run(command, plan.timeout)).status) in ("timeout", "oom"):
+                        return status, f"{status}: {action}"
+                editor.follow(seen)
+        finally:
+            shell.abandon()
+        return OK
+
+    return Workload(run)
