@@ -1,0 +1,173 @@
+"""A store in an S3 bucket. Its one condition is `If-None-Match`, since MinIO accepts `If-Match` on a missing key."""
+
+import contextlib
+import email.utils
+import io
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from rollbox.aws.clients import client, error_code, explained
+from rollbox.errors import Fault, InvalidInput, RollboxError, Unsupported
+from rollbox.jobs.store import PAGE, Entry, Sink, Source
+from rollbox.spec import MIB
+
+_MISSING = ("NoSuchKey", "404")
+_BAD_KEY = ("KeyTooLong", "XMinioInvalid", "InvalidObjectName", "InvalidURI", "EntityTooLarge")
+_PART = 8 * MIB
+_PARTS = 9000
+_PARTS_AT_ONCE = 4
+
+
+class _Forward:
+    """Hides `seek`, so that boto3 reads each part once. It would read twice a file that may be changing."""
+
+    def __init__(self, head: bytes, rest: Source) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def read(self, size: int) -> bytes:
+        data = self._head.read(size)
+        return data + self._rest.read(size - len(data))
+
+
+class S3Store:
+    renames = False
+
+    def __init__(self, bucket: str, prefix: str) -> None:
+        if not re.fullmatch(r"[\w.-]{3,255}", bucket, re.ASCII):
+            raise InvalidInput(f"{bucket!r} is not a bucket's name: write s3://BUCKET/PREFIX")
+        self.bucket = bucket
+        self.prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
+        self.url = f"s3://{bucket}/{self.prefix}".rstrip("/")
+        self._client = client("s3", attempts=3, connections=32)
+        self._client.meta.events.register("after-call.s3", self._note_time)
+        self._time = 0.0
+
+    def _note_time(self, http_response: Any, **_: object) -> None:
+        with contextlib.suppress(KeyError, ValueError):
+            self._time = email.utils.parsedate_to_datetime(http_response.headers["date"]).timestamp()
+
+    @contextlib.contextmanager
+    def _explained(self, doing: str, key: str, *expected: str) -> Iterator[None]:
+        """An `expected` error ends the block, and no more."""
+        try:
+            with explained(f"{doing} {self.url}/{key}"):
+                yield
+        except RollboxError as error:
+            code = error_code(error)
+            if code == "NoSuchBucket":
+                raise InvalidInput(f"there is no bucket {self.bucket}") from None
+            if code.startswith(_BAD_KEY):
+                raise InvalidInput(str(error)) from None
+            if code == "403":
+                raise Unsupported(str(error)) from None
+            if code not in expected:
+                raise
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self.bucket, "Key": self.prefix + key}
+
+    def now(self) -> float:
+        if not self._time:
+            self.page("", limit=1)
+        return self._time
+
+    def stat(self, key: str) -> Entry | None:
+        with self._explained("read", key, *_MISSING):
+            return _entry(key, self._client.head_object(**self._at(key)))
+        return None
+
+    def _fetch(self, key: str, sink: Sink, start: int) -> Entry | None:
+        from urllib3.exceptions import HTTPError
+
+        with self._explained("read", key, *_MISSING):
+            with self._explained("read", key, "InvalidRange"):
+                reply = self._client.get_object(
+                    **self._at(key), **{"Range": f"bytes={start}-"} if start else {}
+                )
+                with contextlib.closing(reply["Body"]) as body:
+                    try:
+                        for piece in body.iter_chunks(MIB):
+                            sink.write(piece)
+                    except HTTPError as error:
+                        raise Fault(f"cannot read {self.url}/{key}: {error}") from None
+                return _entry(key, reply, start)
+            return self.stat(key)
+        return None
+
+    def get(self, key: str, start: int = 0) -> tuple[bytes, Entry] | None:
+        entry = self._fetch(key, sink := io.BytesIO(), start)
+        return (sink.getvalue(), entry) if entry else None
+
+    def download(self, key: str, sink: Sink, start: int = 0) -> bool:
+        return self._fetch(key, sink, start) is not None
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._explained("write", key):
+            self._client.put_object(**self._at(key), Body=data)
+
+    def upload(self, key: str, source: Source, size: int = 0) -> None:
+        from boto3.s3.transfer import TransferConfig
+
+        if len(head := source.read(_PART)) < _PART:
+            return self.put(key, head)
+        config = TransferConfig(
+            multipart_chunksize=max(_PART, size // _PARTS),
+            max_concurrency=_PARTS_AT_ONCE,
+            preferred_transfer_client="classic",
+        )
+        config.max_in_memory_upload_chunks = _PARTS_AT_ONCE
+        with self._explained("write", key):
+            self._client.upload_fileobj(_Forward(head, source), **self._at(key), Config=config)
+        return None
+
+    def create(self, key: str, data: bytes) -> bool:
+        for pause in (0.02, 0.1, 0.5, 1):
+            # S3 answers 409 while another conditional write of the key is under way.
+            with self._explained("write", key, "ConditionalRequestConflict"):
+                with self._explained("write", key, "PreconditionFailed"):
+                    self._client.put_object(**self._at(key), Body=data, IfNoneMatch="*")
+                    return True
+                return False
+            time.sleep(pause)
+        raise Fault(f"cannot write {self.url}/{key}: other writes of it keep conflicting")
+
+    def delete(self, key: str, only: Entry | None = None) -> None:
+        with self._explained("delete", key, *_MISSING, "PreconditionFailed"):
+            if only:
+                # MinIO ignores the condition, and the same bytes written again have the same ETag.
+                if self.stat(key) != only:
+                    return
+                with self._explained("delete", key, "NotImplemented"):
+                    self._client.delete_object(**self._at(key), IfMatch=only.version)
+                    return
+            self._client.delete_object(**self._at(key))
+
+    def move(self, entry: Entry, key: str) -> None:
+        with self._explained("move", entry.key, *_MISSING):
+            self._client.copy(self._at(entry.key), **self._at(key))
+            self.delete(entry.key, entry)
+
+    def page(self, prefix: str, after: str = "", limit: int = PAGE) -> list[Entry]:
+        found: list[Entry] = []
+        position = {"StartAfter": self.prefix + after} if after else {}
+        # A reply may be short although there is more.
+        while len(found) < limit:
+            with self._explained("list", prefix):
+                reply = self._client.list_objects_v2(
+                    Bucket=self.bucket, Prefix=self.prefix + prefix, MaxKeys=limit - len(found), **position
+                )
+            # The S3 console makes a folder as an empty object whose key ends in a slash.
+            objects = [each for each in reply.get("Contents", ()) if not each["Key"].endswith("/")]
+            found += [_entry(each["Key"].removeprefix(self.prefix), each) for each in objects]
+            if not reply["IsTruncated"]:
+                break
+            position = {"ContinuationToken": reply["NextContinuationToken"]}
+        return found
+
+
+def _entry(key: str, reply: Any, start: int = 0) -> Entry:
+    size = reply["Size"] if "Size" in reply else start + reply["ContentLength"]
+    # Whole seconds, since MinIO gives fractions only in a listing.
+    return Entry(key, size, reply["ETag"], int(reply["LastModified"].timestamp()))
