@@ -1,0 +1,1 @@
+"""Scaling and recycling a group of machines. docs/fleet.md and docs/runner-hosts.md describe it. Private."""

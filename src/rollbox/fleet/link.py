@@ -1,0 +1,68 @@
+"""A queue's fleet: the record that ties the two together, and waking the group for the queue's work."""
+
+import json
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rollbox.aws.clients import explained
+from rollbox.errors import InvalidInput, Unsupported
+from rollbox.fleet import waker
+from rollbox.fleet.group import Group
+from rollbox.jobs.store import Store, entries, read
+
+KEY = "fleet/group.json"
+
+_VERSION = 1
+
+
+class Link(Struct, frozen=True, kw_only=True):
+    """Its version is that of every key under `fleet/`."""
+
+    version: int = _VERSION
+    group: Annotated[str, Meta(min_length=1)]
+    region: Annotated[str, Meta(min_length=1)]
+    jobs_per_worker: Annotated[int, Meta(ge=1)] = 1
+
+
+class Woken(Struct, frozen=True):
+    was: int
+    desired: int
+    demand: waker.Demand
+
+
+def read_link(store: Store) -> Link | None:
+    if (data := read(store, KEY)) is None:
+        return None
+    try:
+        # Unlike msgspec, this reads what an editor saved with a BOM or in UTF-16.
+        stored = json.loads(data)
+        if isinstance(stored, dict) and stored.get("version", _VERSION) != _VERSION:
+            raise Unsupported(f"{store.url}/{KEY} has version {stored['version']!r}: upgrade rollbox")
+        return msgspec.convert(stored, Link)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InvalidInput(f"{store.url}/{KEY} is damaged: {error}") from None
+
+
+def write_link(store: Store, link: Link) -> None:
+    store.put(KEY, msgspec.json.encode(link))
+
+
+def read_demand(store: Store) -> waker.Demand:
+    return waker.read_demand(lambda prefix: ((each.key, each.modified) for each in entries(store, prefix)))
+
+
+def wake(store: Store, link: Link, group: Group) -> Woken:
+    demand, shape = read_demand(store), group.shape()
+    size = demand.size(shape.desired, shape.most, link.jobs_per_worker)
+    if size > shape.desired:
+        with explained(f"wake the group {group.name}"):
+            group.api.set_desired_capacity(AutoScalingGroupName=group.name, DesiredCapacity=size)
+    return Woken(shape.desired, size, demand)
+
+
+def forget(store: Store, *prefixes: str) -> None:
+    for prefix in prefixes:
+        for entry in list(entries(store, prefix)):
+            store.delete(entry.key)
