@@ -18,6 +18,7 @@ _COMMANDS = {
     "task": "run agents on Harbor and Terminal-Bench tasks",
     "serve": "serve this machine's sandboxes over HTTP",
     "token": "make and manage the tokens of `rollbox serve`",
+    "fleet": "show, scale and recycle a group of EC2 machines",
     "host": "show, check and prepare this machine",
     "lab": "find how many rollouts a host should carry",
 }
