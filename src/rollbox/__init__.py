@@ -1,6 +1,6 @@
 """Fresh, isolated sandboxes on your own machines. `rollbox.aio` is the same, awaited.
 
-The names here and in `rollbox.aio` are the public surface. Every other module is private.
+The names here, in `rollbox.aio` and in `rollbox.ray` are the public surface. Every other module is private.
 """
 
 import importlib
@@ -108,8 +108,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "aio":
-        return importlib.import_module("rollbox.aio")
+    if name in ("aio", "ray"):
+        return importlib.import_module(f"rollbox.{name}")
     for home, names in _HOMES.items():
         if name in names:
             value = globals()[name] = getattr(importlib.import_module(f"rollbox.{home}"), name)

@@ -81,15 +81,15 @@ def load_settings(given: Mapping[str, Any] | None = None) -> Settings:
     if given is not None and not isinstance(given, Mapping):
         raise InvalidInput(f"settings must be a dict, not {type(given).__name__}")
     path, stored = _read_file()
-    values = {name: _check(name, value, f"{name} in {path}") for name, value in stored.items()}
+    values = {name: check_setting(name, value, f"{name} in {path}") for name, value in stored.items()}
     if text := os.environ.get("ECS_ENABLE_INF_SUPPORT"):
         values["neuron"] = text.strip().lower() in ("1", "t", "true")
     for name in Settings.__struct_fields__:
         if text := os.environ.get(variable := f"ROLLBOX_{name.upper()}"):
             # An empty entry of `mounts` would stand for the working directory.
             entries = [entry.strip() for entry in text.split(",") if entry.strip()]
-            values[name] = _check(name, entries if name in _LISTS else text, variable)
-    values |= {name: _check(name, value, f"setting {name}") for name, value in (given or {}).items()}
+            values[name] = check_setting(name, entries if name in _LISTS else text, variable)
+    values |= {name: check_setting(name, value, f"setting {name}") for name, value in (given or {}).items()}
     data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
     values["home"] = _absolute(values.get("home") or f"{data}/rollbox")
     # The keeper has another working directory, and the caller's may change.
@@ -104,7 +104,7 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _check(name: str, value: Any, where: str) -> Any:
+def check_setting(name: str, value: Any, where: str) -> Any:
     if name not in Settings.__struct_fields__:
         import difflib
 

@@ -176,6 +176,8 @@ class HostInfo(Struct, frozen=True):
     disk_available: int = 0
     """Bytes free where sandboxes with `disk=` keep their writes."""
     neuron: tuple[NeuronDevice, ...] = ()
+    machines: int = 1
+    """More than one on a cluster, whose other figures are then sums."""
     counters: Counters = Counters()
 
 

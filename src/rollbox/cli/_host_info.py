@@ -30,6 +30,7 @@ def _handle(args: argparse.Namespace) -> int:
         return 0
     rows = {
         "rollbox": info.version,
+        **({"machines": str(info.machines)} if info.machines > 1 else {}),
         "isolation": info.isolation,
         "policy": info.policy,
         "CPUs": f"{info.cpus} for sandboxes, on {_count(info.cores, 'core')} and {_count(info.nodes, 'NUMA node')}",

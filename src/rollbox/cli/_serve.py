@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=summary)
     parser.epilog = (
         "ROLLBOX_TOKEN, if set, is an admin's token. Ctrl-C ends the sandboxes too; after SIGTERM or SIGKILL they "
-        "live on, for the next server."
+        "live on, for the next server. With ROLLBOX_URL=ray it serves the whole Ray cluster."
     )
     parser.set_defaults(handler=_handle)
 

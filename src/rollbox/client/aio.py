@@ -67,18 +67,18 @@ def connect(
 ) -> Opening[Host]:
     """The served host at `url` or ROLLBOX_URL. With neither, or with `settings`, an engine in this process.
 
-    Calls to a served host that cannot be reached wait `patience` seconds for it, and then raise `Fault`.
+    The URL `ray` stands for the Ray cluster. Calls to a served host that cannot be reached wait `patience`
+    seconds for it, and then raise `Fault`.
     """
 
     async def start() -> Host:
         if url is not None and settings is not None:
             raise InvalidInput("settings are for an embedded host: a served one has its operator's")
         if url is not None or (settings is None and os.environ.get("ROLLBOX_URL")):
-            from rollbox.client.served.dial import Address
-            from rollbox.client.served.driver import ServedDriver
+            from rollbox.client.remote import open_remote
 
-            address = Address(os.environ["ROLLBOX_URL"] if url is None else url, token, ca_file)
-            return Host(await ServedDriver.open(address.dial, arguments.seconds(patience, "patience")))
+            target = os.environ["ROLLBOX_URL"] if url is None else url
+            return Host(await open_remote(target, token, ca_file, arguments.seconds(patience, "patience")))
         if token is not None:
             raise InvalidInput("a token is for a served host: give its URL too, or set ROLLBOX_URL")
         if sys.platform != "linux":

@@ -34,6 +34,10 @@ class Sandbox(Files, Closing):
     def __repr__(self) -> str:
         return f"<Sandbox {self.id} of {self._handle.info.image}>"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A cluster's sandbox can be passed to another process. What this one has exposed stays here."""
+        return Sandbox, (self._handle,)
+
     @property
     def id(self) -> str:
         return self._handle.info.id

@@ -142,6 +142,9 @@ class Sandbox(_Wrapper[sandbox.Sandbox]):
     usage = _blocking(sandbox.Sandbox.usage)
     renew = _blocking(sandbox.Sandbox.renew)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Sandbox, (self._inner,)
+
     def __repr__(self) -> str:
         return repr(self._inner)
 

@@ -31,6 +31,9 @@ MIN_MEMORY = 16 * MIB
 
 
 class Engine:
+    id_prefix = ""
+    """In a cluster, how its sandboxes' ids name their owner."""
+
     def __init__(self, settings: Settings, machine: Machine, stack: contextlib.AsyncExitStack) -> None:
         self._settings = settings
         self._machine = machine
@@ -149,7 +152,7 @@ class Engine:
             instance = launch.result() if launch.done() else await asyncio.shield(launch)
             workdir = request.workdir or image.workdir
             info = SandboxInfo(
-                os.urandom(10).hex(), request.image, shape.isolation, instance.grant.placement,
+                (self.id_prefix + os.urandom(10).hex())[:20], request.image, shape.isolation, instance.grant.placement,
                 shape.cpus, shape.memory, workdir, request.labels, queue_wait=waited,
             )  # fmt: skip
             instance.assign(info, request, image)

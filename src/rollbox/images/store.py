@@ -24,6 +24,7 @@ from rollbox.spec import GIB
 
 if TYPE_CHECKING:
     from rollbox.images.assembly import Assembly, Parents, Progress
+    from rollbox.images.parcel import Parcel
 
 __all__ = ["LAYER_LIMIT", "MAX_LAYERS", "Hold", "Image", "ImageConfig", "ImageGone", "Pruned", "Store"]
 
@@ -110,6 +111,19 @@ class Store:
         Each name, from either source, is stored as `rename` returns it.
         """
         return self._intake.load(path, name, rename, known)
+
+    def pack(self, image: Image, names: Collection[str], without: Collection[str], path: str) -> "Parcel":
+        """Write its layers to `path` for another store, which has those in `without`."""
+        from rollbox.images import parcel
+
+        with self._shelf.explained(f"pack the image {image.id[:19]}"):
+            return parcel.pack(self._shelf, image, names, without, path, self._layer_limit)
+
+    def unpack(self, packed: "Parcel", path: str) -> Image:
+        from rollbox.images import parcel
+
+        with self._shelf.explained(f"receive the image {packed.record.id[:19]}"):
+            return parcel.unpack(self._shelf, packed, path, self._layer_limit)
 
     def commit(
         self,

@@ -15,7 +15,7 @@ from typing import Any
 from rollbox.errors import RollboxError, Unsupported
 
 _CLONE_NEWUSER = 0x10000000
-_OPERATIONS = {"unpack": "unpack", "copy": "copy", "restate": "stack", "remove": "remove"}
+_OPERATIONS = {"unpack": "unpack", "copy": "copy", "restate": "stack", "remove": "remove", "pack": "pack"}
 
 
 def perform(operation: str, arguments: dict[str, Any]) -> Any:

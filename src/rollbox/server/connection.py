@@ -174,16 +174,16 @@ class Connection(HttpToolsProtocol):
                 connection.send(_SWITCHING)
             return connection
         ours, theirs = socket.socketpair()
-        _, inner = await self.loop.create_unix_connection(lambda: _Relay(self.transport), sock=ours)
+        _, inner = await self.loop.create_unix_connection(lambda: Relay(self.transport), sock=ours)
         self.connections.discard(self)
-        self.transport.set_protocol(outer := _Relay(inner.own))
+        self.transport.set_protocol(outer := Relay(inner.own))
         outer.connection_made(self.transport)
         self.transport.write(_SWITCHING)
         self.transport.resume_reading()
         return theirs
 
 
-class _Relay(asyncio.Protocol):
+class Relay(asyncio.Protocol):
     own: asyncio.Transport
 
     def __init__(self, other: asyncio.Transport) -> None:

@@ -8,8 +8,9 @@ import shutil
 import socket
 import subprocess
 from collections import defaultdict
-from typing import Any
+from typing import Any, Protocol
 
+from rollbox.client.served.driver import ServedDriver
 from rollbox.client.served.link import Link
 from rollbox.client.served.protocol import Channel, Moved, encode
 from rollbox.errors import Fault, RollboxError
@@ -23,6 +24,12 @@ from rollbox.settings import Settings
 _SYNC_SECONDS = 0.5
 _ANSWER_SECONDS = 30.0
 _EXIT_SECONDS = 30.0
+
+
+class Entrance(Protocol):
+    name: str
+
+    async def hand_over(self, connection: socket.socket, token: Token, role: Role) -> None: ...
 
 
 class _Member:
@@ -55,6 +62,8 @@ class _Member:
 
 
 class Engines:
+    clustered = False
+
     def __init__(self, settings: Settings, state: State, keyring: Keyring) -> None:
         self.draining = False
         self._settings = settings
@@ -216,8 +225,11 @@ class Engines:
         await self._of_each("end_all", None, cause)
         await self.sync()
 
-    def member(self, name: str) -> _Member:
+    def member(self, name: str) -> Entrance:
         """The engine of that name, or with none the newest."""
+        return self._member(name)
+
+    def _member(self, name: str) -> _Member:
         if member := self._members.get(name) if name else self._newest:
             return member
         if name:
@@ -225,7 +237,10 @@ class Engines:
         raise ConnectionError("the host's engine process is starting")
 
     async def dial(self, token: Token, name: str, channel: Channel) -> None:
-        await self.member(name).dial(self._keyring.by_name.get(token.name, token), "server", channel)
+        await self._member(name).dial(self._keyring.by_name.get(token.name, token), "server", channel)
+
+    def driver(self, token: Token) -> ServedDriver:
+        return ServedDriver(functools.partial(self.dial, token), _ANSWER_SECONDS)
 
     async def close(self) -> None:
         """An engine that has no sandbox ends now, and is waited for. The others live on."""

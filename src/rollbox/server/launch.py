@@ -79,8 +79,11 @@ def launch(settings: Settings, state: str, name: str) -> "subprocess.Popen[bytes
     raise Fault(f"the engine process did not start: {cause}")
 
 
+def environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+
+
 def _run(command: list[str], start: bytes, log: str) -> tuple["subprocess.Popen[bytes]", bytes]:
-    env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     # Not the server's stderr: whoever reads that waits for its end, and a write to a dead pipe would fail.
     with open(log, "ab") as stderr:
         process = subprocess.Popen(
@@ -88,7 +91,7 @@ def _run(command: list[str], start: bytes, log: str) -> tuple["subprocess.Popen[
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
-            env=env,
+            env=environment(),
             start_new_session=True,
         )
     assert process.stdin and process.stdout

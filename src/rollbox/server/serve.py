@@ -13,6 +13,7 @@ from uvicorn.config import Config
 from uvicorn.server import ServerState
 
 from rollbox._version import __version__
+from rollbox.client.cluster import is_cluster
 from rollbox.client.served.dial import reason
 from rollbox.errors import InvalidInput
 from rollbox.server import logs
@@ -95,6 +96,14 @@ def _notify(message: str) -> None:
             manager.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
 
 
+def _engines(settings: Settings, state: State, keyring: Keyring) -> Engines:
+    if not is_cluster(url := os.environ.get("ROLLBOX_URL", "")):
+        return Engines(settings, state, keyring)
+    from rollbox.server.cluster.gateway import Gateway
+
+    return Gateway(url, settings, state, keyring)
+
+
 async def serve(settings: Settings) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Queue[int]()
     logs.capture_libraries()
@@ -121,7 +130,7 @@ async def serve(settings: Settings) -> None:
             loop.add_signal_handler(number, stop.put_nowait, number)
         loop.add_signal_handler(signal.SIGHUP, reload)
         state = stack.enter_context(contextlib.closing(State(settings, port)))
-        engines = Engines(settings, state, keyring)
+        engines = _engines(settings, state, keyring)
         stack.push_async_callback(engines.close)
         await engines.open()
         site = Site(settings, keyring, engines)

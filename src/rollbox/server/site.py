@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import functools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -15,7 +14,6 @@ from starlette.types import ASGIApp, Scope
 from rollbox.client import arguments
 from rollbox.client.aio import Host
 from rollbox.client.sandbox import Sandbox
-from rollbox.client.served.driver import ServedDriver
 from rollbox.client.served.protocol import CommandInfo, Details
 from rollbox.errors import SandboxClosed
 from rollbox.server.commands import Command, handle_of
@@ -23,8 +21,6 @@ from rollbox.server.engines import Engines
 from rollbox.server.tokens import Keyring, Token
 from rollbox.settings import Settings
 from rollbox.spec import format_size
-
-_PATIENCE = 30.0
 
 
 class Refused(Exception):
@@ -70,7 +66,7 @@ class Caller:
     def __init__(self, token: Token, engines: Engines) -> None:
         self.name = token.name
         self.token = token
-        self.driver = ServedDriver(functools.partial(engines.dial, token), _PATIENCE)
+        self.driver = engines.driver(token)
         self.host = Host(self.driver)
 
     async def details(self, box: Sandbox | str) -> Details:

@@ -44,6 +44,10 @@ def named(key: str, *, follow: bool = True) -> Iterator[None]:
         _naming.reset(token)
 
 
+def current_key() -> str:
+    return _naming.get().key
+
+
 class ServedHandle:
     def __init__(self, driver: "ServedDriver", link: Link, details: Details) -> None:
         self.link = link
@@ -109,6 +113,11 @@ class ServedDriver:
         await driver._link(patient=False)
         return driver
 
+    @property
+    def clustered(self) -> bool:
+        """Whether the server stands in front of a cluster, of which this driver would use one node."""
+        return bool(self._newest and self._newest.welcome.clustered)
+
     async def _link(self, engine: str = "", *, patient: bool = True) -> Link:
         asked = asyncio.get_running_loop().time()
         async with self._opening:
@@ -164,11 +173,11 @@ class ServedDriver:
     async def create(self, request: SandboxRequest) -> ServedHandle:
         if (key := _naming.get().key) and (earlier := await self._on_older("made", key)):
             return earlier[0]
-        return (await self.on_newest(lambda link: self.make(link, "create", _known(request, link))))[0]
+        return (await self.on_newest(lambda link: self.make(link, "create", known_to(request, link))))[0]
 
     async def prewarm(self, request: SandboxRequest, count: int) -> int:
         ready: int = await self.on_newest(
-            lambda link: link.call("prewarm", int, _known(request, link), count)
+            lambda link: link.call("prewarm", int, known_to(request, link), count)
         )
         return ready
 
@@ -195,7 +204,7 @@ class ServedDriver:
         await asyncio.gather(*(link.close() for link in self._links.values()))
 
 
-def _known(request: SandboxRequest, link: Link) -> SandboxRequest:
+def known_to(request: SandboxRequest, link: Link) -> SandboxRequest:
     """An older host would pass over an option that it has never heard of."""
     if not link.welcome.options.issuperset(request.__struct_fields__):
         for field in structs.fields(request):

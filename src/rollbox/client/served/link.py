@@ -55,6 +55,8 @@ class Link:
         """Why every call fails from now on."""
         self.ended = False
         """Whether that is because its engine has gone."""
+        self.heard = 0
+        """How many frames have come."""
         self._dial = dial
         self._patience = patience
         self._loop = asyncio.get_running_loop()
@@ -65,6 +67,11 @@ class Link:
         self._arrived: list[int] = []
         self._arrived_size = 0
         self._keeping: asyncio.Task[None] | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        """For an answer, or for a connection."""
+        return bool(self._calls or not self._channel)
 
     async def open(self, patient: bool) -> "Link":
         deadline = self._loop.time() + (self._patience if patient else 0)
@@ -127,7 +134,7 @@ class Link:
                     pause = await _rest(pause)
                 except RollboxError as error:
                     self.ended = isinstance(error, Moved)
-                    self._end(error)
+                    self.end(error)
                     return
 
     def _give_up(self, error: Fault) -> None:
@@ -143,7 +150,7 @@ class Link:
             if not call.answer.done():
                 call.answer.set_exception(error)
 
-    def _end(self, error: RollboxError) -> None:
+    def end(self, error: RollboxError) -> None:
         self.error = self.error or error
         self._fail_calls(error)
         if self._keeping:
@@ -152,6 +159,7 @@ class Link:
             self._channel.transport.close()
 
     def _receive(self, kind: int, number: int, body: Body) -> None:
+        self.heard += 1
         if kind in (protocol.REPLY, protocol.FAILURE):
             self._arrived.append(number)
             self._arrived_size += len(body) + KIB
@@ -167,7 +175,7 @@ class Link:
             self._loop.call_soon(warnings.warn, text, WeakerIsolation)
         elif kind == protocol.BYE:
             self.ended = True
-            self._end(SandboxClosed("the sandbox is closed"))
+            self.end(SandboxClosed("the sandbox is closed"))
 
     def _send(self, frames: list[Body]) -> None:
         if not self._channel:
@@ -222,7 +230,7 @@ class Link:
     async def close(self) -> None:
         if not self.error:
             self._send(frame(protocol.BYE))
-        self._end(SandboxClosed("the host is closed"))
+        self.end(SandboxClosed("the host is closed"))
         if channel := self._channel:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.shield(channel.closed), _GOODBYE_SECONDS)

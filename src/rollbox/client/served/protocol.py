@@ -54,6 +54,7 @@ class Welcome(Struct, frozen=True):
     resumed: bool
     options: frozenset[str]
     """The fields of a `SandboxRequest` that this engine knows."""
+    clustered: bool = False
 
 
 class Failure(Struct, frozen=True):

@@ -16,6 +16,8 @@ _PATIENCE_WITHOUT_SERVER = 10
 
 
 class Hub:
+    clustered = False
+
     def __init__(self, name: str, engine: Engine, settings: Settings, folder: str) -> None:
         self.name = name
         self.engine = engine

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from rollbox.engine.images import EngineImages
 from rollbox.errors import Fault, InvalidInput
-from rollbox.images.image import Image, ImageConfig, Pruned
+from rollbox.images.image import Image, ImageConfig, ImageGone, Pruned
 from rollbox.images.reference import new_name, parse_reference
 from rollbox.server.engine import policy
 from rollbox.server.tokens import Token
@@ -97,6 +97,21 @@ class TenantImages:
     def made(self, image: Image) -> Image:
         self._mark(image, _MADE)
         return self._view(image) or image
+
+    def is_own(self, stored: str) -> bool:
+        return stored.startswith(self._prefix)
+
+    async def share(self, name: str) -> tuple[Image, list[str], list[str]]:
+        """For a copy on another node: the image, those of its stored names that this tenant sees, and its marks."""
+        if not (seen := await self.get(name)) or not (image := await self._images.get(seen.id)):
+            raise ImageGone(f"the image {name:.80} has been removed or evicted")
+        mine = self._token.name
+        names = [stored for stored, holders in self._holders(image).items() if not holders or mine in holders]
+        return image, names, [how for tenant, how in self._marks_of(image) if tenant == mine]
+
+    def received(self, image: Image, marks: Sequence[str]) -> None:
+        for how in marks if self._view(image) else [*marks, _MADE]:
+            self._mark(image, how)
 
     async def _own(self, name: str) -> Image | None:
         try:

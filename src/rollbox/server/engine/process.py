@@ -60,6 +60,8 @@ class _Control(Calls):
 
 
 class Process:
+    _calls = Calls
+
     def __init__(self, hub: Hub, listener: socket.socket) -> None:
         self._hub = hub
         self._loop = asyncio.get_running_loop()
@@ -129,7 +131,7 @@ class Process:
         session = self._sessions.get(key)
         resumed = session is not None
         if not session:
-            session = self._sessions[key] = Session(self._hub, admission)
+            session = self._sessions[key] = Session(self._hub, admission, self._calls)
             session.on_end = lambda: self._sessions.pop(key, None)
             if admission.role == "control":
                 session.calls = control = _Control(self._hub, admission, _no_progress)
@@ -189,32 +191,37 @@ def _no_progress() -> Callable[[int, int], None]:
     return lambda done, total: None
 
 
-def _answer(value: object) -> None:
+def answer(value: object) -> None:
     os.write(1, encode(value))
     os.dup2(2, 1)
+
+
+def keep_warnings(hub: Hub) -> None:
+    """Its log lines wait for the server, and its warnings for each client."""
+    logs.sink = hub.logs.append
+
+    def warn(message: Warning | str, *_: object, **__: object) -> None:
+        if isinstance(message, WeakerIsolation):
+            hub.warnings.append(str(message))
+        log(
+            "weaker isolation" if isinstance(message, WeakerIsolation) else "warning",
+            "warning",
+            cause=str(message),
+        )
+
+    warnings.showwarning = warn
+    warnings.simplefilter("always", WeakerIsolation)
 
 
 async def _live(start: Start, stack: contextlib.ExitStack) -> None:
     try:
         engine = await Engine.open(start.settings)
     except RollboxError as error:
-        _answer(failure_of(error))
+        answer(failure_of(error))
         return
     try:
         hub = Hub(start.name, engine, start.settings, f"{start.folder}/uploads")
-        logs.sink = hub.logs.append
-
-        def warn(message: Warning | str, *_: object, **__: object) -> None:
-            if isinstance(message, WeakerIsolation):
-                hub.warnings.append(str(message))
-            log(
-                "weaker isolation" if isinstance(message, WeakerIsolation) else "warning",
-                "warning",
-                cause=str(message),
-            )
-
-        warnings.showwarning = warn
-        warnings.simplefilter("always", WeakerIsolation)
+        keep_warnings(hub)
         stack.callback(os.close, state := os.open(start.state, os.O_PATH))
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         # Through the descriptor, because a socket's path is at most 107 bytes long.
@@ -222,7 +229,7 @@ async def _live(start: Start, stack: contextlib.ExitStack) -> None:
         listener.listen()
         listener.setblocking(False)
         process = Process(hub, listener)
-        _answer(None)
+        answer(None)
         await process.run()
     finally:
         await engine.close()

@@ -35,8 +35,8 @@ _PROGRESS_SECONDS = 0.05
 
 
 class Session:
-    def __init__(self, hub: Hub, admission: Admission) -> None:
-        self.calls: Calls = Calls(hub, admission, self._reporter)
+    def __init__(self, hub: Hub, admission: Admission, calls: type[Calls] = Calls) -> None:
+        self.calls: Calls = calls(hub, admission, self._reporter)
         self.channel: Channel | None = None
         self.absent = 0.0
         """Seconds without a connection."""
@@ -56,7 +56,8 @@ class Session:
         for number in self._answers.keys() - set(hello.waiting or ()):
             self._release(number)
         options = frozenset(SandboxRequest.__struct_fields__)
-        channel.send(frame(protocol.WELCOME, 0, encode(Welcome(self._hub.name, resumed, options))))
+        welcome = Welcome(self._hub.name, resumed, options, self._hub.clustered)
+        channel.send(frame(protocol.WELCOME, 0, encode(welcome)))
 
     def _detach(self, channel: Channel) -> None:
         if self.channel is channel:

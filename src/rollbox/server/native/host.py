@@ -70,6 +70,10 @@ async def set_drain(site: Site, body: NewDrain) -> Drain:
 
     With `end_sandboxes`, those that are left are ended, and their commands fail with a fault.
     """
+    if site.engines.clustered:
+        raise Refused(
+            422, "this server stands in front of a cluster, and has no sandboxes to drain: just stop it"
+        )
     site.engines.draining = body.draining
     log("drain", draining=body.draining, end_sandboxes=body.end_sandboxes)
     if body.draining and body.end_sandboxes:

@@ -1,0 +1,233 @@
+"""The `Driver` for a cluster."""
+
+import asyncio
+import builtins
+import contextlib
+import functools
+import random
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from rollbox.client.cluster import placement, totals
+from rollbox.client.cluster.images import ClusterImages
+from rollbox.client.cluster.peers import Peer, Peers
+from rollbox.client.cluster.placement import Need
+from rollbox.client.cluster.roster import ENGINE_DIGITS, Directory, Node, Pickler
+from rollbox.client.served.driver import ServedDriver, ServedHandle, current_key, known_to
+from rollbox.client.served.link import Dial, Link
+from rollbox.client.served.protocol import Details, Moved
+from rollbox.engine.requests import ForkRequest, JobRequest, SandboxRequest
+from rollbox.errors import Fault, SandboxClosed
+from rollbox.guest.job import Job
+from rollbox.images.image import Image, ImageConfig
+from rollbox.spec import HostInfo
+
+_MOST_TRIES = 8
+# Beyond this, `info` goes by the nodes' last reports.
+_MOST_ASKED = 32
+_MOST_NEEDS = 256
+
+
+class ClusterHandle(ServedHandle):
+    _driver: "ClusterDriver"
+
+    def __init__(self, driver: "ClusterDriver", peer: Peer, details: Details) -> None:
+        super().__init__(driver, peer.link, details)
+        self.peer = peer
+        self._closed = False
+
+    async def start(self, request: JobRequest) -> Job:
+        job = await super().start(request)
+        if request.timeout:
+            self.peer.jobs.append((asyncio.get_running_loop().time() + request.timeout, job))
+        return job
+
+    async def checkpoint(self, config: ImageConfig | None, name: str | None) -> Image:
+        image = await super().checkpoint(config, name)
+        return await self._driver.images.made(self.peer.node, image, named=name is not None)
+
+    async def fork(self, request: ForkRequest) -> Sequence[ServedHandle]:
+        forks = await super().fork(request)
+        self._driver.added[self.peer.node.id] += len(forks)
+        return forks
+
+    async def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._driver.added[self.peer.node.id] -= 1
+        closing = self.link.begin("close", None, self.info.id)
+        closing.add_done_callback(lambda _: closing.exception())
+        # A silent node closes it when it hears of this, or when the session lapses.
+        with contextlib.suppress(SandboxClosed, Moved):
+            await self.peer.unless_silent(asyncio.shield(closing))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._driver.pickler:
+            raise TypeError("a served sandbox cannot be pickled: pass its id, and attach() to it")
+        return self._driver.pickler(self.peer.node, structs.replace(self.details, paused=self.paused))
+
+
+class ClusterDriver(ServedDriver):
+    images: ClusterImages
+
+    def __init__(
+        self, directory: Directory, dial: Dial, patience: float, pickler: Pickler | None = None,
+        *, owns_directory: bool = True,
+    ) -> None:  # fmt: skip
+        super().__init__(dial, patience)
+        self.peers = Peers(directory, dial, patience)
+        self.images = ClusterImages(self.peers)
+        self.pickler = pickler
+        self.added: Counter[str] = Counter()
+        """Sandboxes made, less those closed, on each node since the roster was read."""
+        self._directory = directory
+        self._owns_directory = owns_directory
+        self._roster = directory.roster
+        self._coming: defaultdict[str, builtins.list[Need]] = defaultdict(builtins.list)
+        self._candidates: dict[Need, builtins.list[Node]] = {}
+        self._shunned: frozenset[str] = frozenset()
+        # Its own, so that it neither follows nor disturbs a trainer's seed.
+        self._chance = random.Random()
+
+    def _handle(self, link: Link, details: Details) -> ServedHandle:
+        handle = self._handles.get(details.info.id)
+        if not handle or handle.link is not link:
+            if link.error:
+                raise link.error
+            handle = self._handles[details.info.id] = ClusterHandle(
+                self, self.peers.get(link.engine), details
+            )
+        handle.details, handle.paused = details, details.paused
+        return handle
+
+    async def _fitting(self, need: Need) -> builtins.list[Node]:
+        if self._roster is not self._directory.roster:
+            self._roster = self._directory.roster
+            self.added.clear()
+            self._candidates.clear()
+        if self._shunned != self.peers.shunned.keys() or len(self._candidates) > _MOST_NEEDS:
+            self._shunned = frozenset(self.peers.shunned)
+            self._candidates.clear()
+        if need not in self._candidates:
+            await self.peers.some()
+            # From all of them: the only node with a GPU is worth a try, even if it has been silent.
+            fitting = placement.candidates(self._directory.roster.nodes, need)
+            well = [node for node in fitting if not node.silent and node.id not in self._shunned]
+            self._candidates[need] = well or fitting
+        return self._candidates[need]
+
+    async def _choose(self, nodes: Sequence[Node], need: Need, image: str) -> Node:
+        few = [*placement.sample(nodes, self._chance)]
+        holders = None if image == "host" or len(nodes) == 1 else await self.images.holders(image)
+        if len(few) < len(nodes) and (holders or need.devices):
+            likely = [
+                node
+                for node in nodes
+                if (
+                    placement.spare_devices(node.info, need, ()) is not None
+                    if need.devices
+                    else node.id in (holders or ())
+                )
+            ]
+            few += placement.sample(likely, self._chance)
+        if need.devices and len(few) > 1:
+            # Devices are not overcommitted, so a wrong guess would mean a long wait.
+            few = await self._as_now(few, devices=True) or few
+
+        def added(node: str) -> int:
+            return self.added[node] + len(self._coming.get(node, ()))
+
+        return placement.choose(few, need, added=added, holders=holders, coming=self._coming.__getitem__)
+
+    async def _as_now(self, nodes: Sequence[Node], *, devices: bool) -> builtins.list[Node]:
+        method = "full_info" if devices else "info"
+        engines = {engine for node in nodes for engine in node.engines}
+        infos = await self.peers.ask_each(engines, lambda link: link.call(method, HostInfo))
+        each = ((node, [infos[name] for name in node.engines if name in infos]) for node in nodes)
+        return [structs.replace(node, info=totals.of_node(found)) for node, found in each if found]
+
+    async def create(self, request: SandboxRequest) -> ServedHandle:
+        need, failed, key = placement.need_of(request), dict[str, Moved](), current_key()
+        create = functools.partial(self._create, request)
+        if key:
+            for engine, made in (await self._on_each("made", key)).items():
+                if made:
+                    return await self.peers.ask(engine, create)
+        while len(failed) < _MOST_TRIES:
+            nodes = await self._fitting(need)
+            if failed and not (nodes := [node for node in nodes if node.id not in failed]):
+                break
+            if key:
+                node, engine = placement.by_key(nodes, key)
+            else:
+                node = await self._choose(nodes, need, request.image)
+                engine = self._chance.choice([*node.engines])
+            self._coming[node.id].append(need)
+            try:
+                handle = await self.peers.ask(engine, create, patient=len(nodes) == 1)
+            except Moved as error:
+                failed[node.id] = error
+                self.peers.shun(node)
+            else:
+                self.added[node.id] += 1
+                return handle
+            finally:
+                self._coming[node.id].remove(need)
+        cause = str([*failed.values()][-1]).removeprefix("the sandbox was lost: ")
+        raise Fault(f"no node could start the sandbox: {cause}")
+
+    async def _create(self, request: SandboxRequest, link: Link) -> ServedHandle:
+        await self.images.bring(request.image, link)
+        return (await self.make(link, "create", known_to(request, link)))[0]
+
+    async def prewarm(self, request: SandboxRequest, count: int) -> int:
+        nodes = await self._fitting(placement.need_of(request))
+        weights = {engine: node.info.cpus / len(node.engines) for node in nodes for engine in node.engines}
+        shares = placement.divide(count, weights)
+
+        async def prewarm(link: Link) -> int:
+            await self.images.bring(request.image, link)
+            return int(await link.call("prewarm", int, known_to(request, link), shares[link.engine]))
+
+        return sum((await self.peers.ask_each(shares, prewarm)).values())
+
+    def _on_each(self, method: str, argument: object) -> Awaitable[dict[str, builtins.list[ServedHandle]]]:
+        engines = [engine for node in self.peers.usable() for engine in node.engines]
+        return self.peers.ask_each(engines, lambda link: self._look(link, method, argument))
+
+    async def on_owner(self, sandbox_id: str, work: Callable[[Link], Awaitable[Any]]) -> Any:
+        """None if there has never been such an engine."""
+        engine, directory = sandbox_id[:ENGINE_DIGITS], self._directory
+        if engine not in directory.engines and engine not in directory.gone:
+            await directory.refresh()
+            if engine not in directory.engines:
+                return None
+        return await work(await self.peers.get(engine).opened())
+
+    async def find(self, sandbox_id: str) -> ServedHandle:
+        if not (found := await self.on_owner(sandbox_id, lambda link: self._look(link, "find", sandbox_id))):
+            raise SandboxClosed(f"this host has no live sandbox {sandbox_id!r}")
+        handle: ServedHandle = found[0]
+        return handle
+
+    async def list(self, labels: Mapping[str, str]) -> builtins.list[ServedHandle]:
+        if self.peers.closed:
+            raise SandboxClosed("the host is closed")
+        return [handle for found in (await self._on_each("matching", labels)).values() for handle in found]
+
+    async def info(self, devices: bool = True) -> HostInfo:
+        nodes = await self.peers.some()
+        if sum(len(node.engines) for node in nodes) <= _MOST_ASKED:
+            nodes = await self._as_now(nodes, devices=devices)
+        if not nodes:
+            raise Fault("no node of the cluster answers")
+        info = totals.of_cluster([node.info for node in nodes], self._directory.roster.problems)
+        return info if devices else structs.replace(info, gpus=(), neuron=())
+
+    async def close(self) -> None:
+        await self.peers.close()
+        if self._owns_directory:
+            await self._directory.close()

@@ -1,0 +1,240 @@
+"""`host.images` on a cluster. An image is made on one node, and copied to another when a sandbox there needs it."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from rollbox.client.cluster.peers import Peers
+from rollbox.client.cluster.roster import Node
+from rollbox.client.served.images import ServedImages
+from rollbox.client.served.link import Link
+from rollbox.client.served.protocol import Moved
+from rollbox.errors import Fault, InvalidInput
+from rollbox.images.image import Image, ImageConfig, ImageGone, Pruned
+
+_MOST_REMEMBERED = 65536
+_COPIES_AT_ONCE = 4
+
+
+def _engine(node: Node) -> str:
+    """A node's engines share one store."""
+    return next(iter(node.engines))
+
+
+def _on(link: Link) -> ServedImages:
+    return ServedImages(lambda work: work(link))
+
+
+def _merged(images: Sequence[Image]) -> list[Image]:
+    found: dict[str, Image] = {}
+    for image in sorted(images, key=lambda image: -image.last_used):
+        first = found.setdefault(image.id, image)
+        found[image.id] = structs.replace(first, names=tuple(sorted({*first.names, *image.names})))
+    return [*found.values()]
+
+
+class ClusterImages(ServedImages):
+    """What `ServedImages` does on the newest engine, this does on the first node, unless it says otherwise."""
+
+    def __init__(self, peers: Peers) -> None:
+        super().__init__(self._on_first)
+        self._peers = peers
+        self._holders: dict[str, set[str]] = {}
+        """The nodes that had each name or id. It is only a hint."""
+        self._under_way: dict[object, asyncio.Future[Any]] = {}
+        self._copies = asyncio.Semaphore(_COPIES_AT_ONCE)
+
+    async def _on_first(self, work: Callable[[Link], Awaitable[Any]]) -> Any:
+        nodes = await self._peers.some()
+        return await self._peers.ask(_engine(min(nodes, key=lambda node: node.id)), work, patient=True)
+
+    async def _on_all(self, work: Callable[[ServedImages], Awaitable[Any]]) -> dict[str, Any]:
+        """By engine."""
+        engines = map(_engine, await self._peers.some())
+        if not (answers := await self._peers.ask_each(engines, lambda link: work(_on(link)))):
+            raise Fault("no node of the cluster answers")
+        return answers
+
+    async def _once(self, key: object, work: Callable[[], Awaitable[Any]]) -> Any:
+        if key not in self._under_way:
+            task = self._under_way[key] = asyncio.ensure_future(work())
+            task.add_done_callback(lambda _: (self._under_way.pop(key), task.cancelled() or task.exception()))
+        return await asyncio.shield(self._under_way[key])
+
+    def _note(self, name: str, engines: Collection[str]) -> None:
+        if len(self._holders) > _MOST_REMEMBERED:
+            self._holders.clear()
+        known = self._peers.directory.engines
+        self._holders.setdefault(name, set()).update(known[each].id for each in engines if each in known)
+
+    async def _locate(self, name: str) -> dict[str, Image]:
+        """By engine. Where nodes disagree on what a name means, the newest image counts."""
+        found = await self._on_all(lambda images: images.get(name))
+        newest = max(filter(None, found.values()), key=lambda image: image.created, default=None)
+        found = {
+            engine: image for engine, image in found.items() if image and newest and image.id == newest.id
+        }
+        self._holders.pop(name, None)
+        self._note(name, found)
+        return found
+
+    async def holders(self, name: str) -> Collection[str]:
+        if name not in self._holders:
+            await self._once(name, functools.partial(self._locate, name))
+        return self._holders.get(name, ())
+
+    async def _find(self, name: str) -> tuple[str, Image] | None:
+        """An engine that has it. The others are not asked while a node that had it still does."""
+        for node in self._peers.usable():
+            if node.id in self._holders.get(name, ()):
+                with contextlib.suppress(Moved):
+                    if image := await self._peers.ask(_engine(node), lambda link: _on(link).get(name)):
+                        return _engine(node), image
+                break
+        return next(iter((await self._locate(name)).items()), None)
+
+    async def _on_holder(self, name: str, work: Callable[[ServedImages], Awaitable[Any]]) -> Any:
+        """Without one, on a node that will pull the image or say that there is none."""
+        if name != "host" and (found := await self._find(name)):
+            return await self._peers.ask(found[0], lambda link: work(_on(link)), patient=True)
+        return await work(ServedImages(self._on_first))
+
+    async def bring(self, name: str, link: Link) -> None:
+        """Copies it to that engine's node, if another has it. If none does, that node will pull it."""
+        if name == "host":
+            return
+        if not await _on(link).get(name):
+            node = self._peers.directory.owner(link.engine)
+            await self._once((name, node.id), functools.partial(self._bring, name, link))
+        self._note(name, [link.engine])
+
+    async def _bring(self, name: str, link: Link) -> None:
+        async with self._copies:
+            await self._copy(await self._locate(name), link)
+
+    async def _copy(self, holders: dict[str, Image], to: Link) -> None:
+        failure = None
+        for engine, image in holders.items():
+            try:
+                await self._peers.ask(engine, functools.partial(_copy, image, to=to))
+                return
+            except (Moved, ImageGone) as error:
+                if to.error:
+                    raise to.error from None
+                failure = error
+        if failure:
+            raise Fault(f"the image could not be copied from the node that has it: {failure}")
+
+    async def made(self, node: Node, image: Image, *, named: bool) -> Image:
+        """A name moves on every node that has it, so that it means one image everywhere."""
+        source = _engine(node)
+        self._note(image.id, [source])
+        for name in image.names if named else ():
+            self._note(name, [source])
+            found = await self._on_all(functools.partial(ServedImages.get, name=name))
+            stale = [engine for engine, old in found.items() if old and old.id != image.id]
+            await self._peers.ask_each(stale, functools.partial(self._copy, {source: image}))
+        return image
+
+    async def _made_on(
+        self, base: str, work: Callable[[ServedImages], Awaitable[Image]], named: bool
+    ) -> Image:
+        found = base != "host" and await self._find(base)
+        node = self._peers.directory.owner(found[0]) if found else (await self._peers.some())[0]
+        image = await self._peers.ask(_engine(node), lambda link: work(_on(link)), patient=True)
+        return await self.made(node, image, named=named)
+
+    async def get(self, name: str) -> Image | None:
+        found = await self._find(name)
+        return found[1] if found else None
+
+    async def pull(self, reference: str, progress: Callable[[int, int], None] | None) -> Image:
+        """On every node. `progress` is that of one."""
+        reporters = [progress]
+        pulled = await self._on_all(
+            lambda images: images.pull(reference, reporters.pop() if reporters else None)
+        )
+        self._note(reference, pulled)
+        image: Image = next(iter(pulled.values()))
+        return image
+
+    async def fetch(self, reference: str) -> Image | None:
+        if reference == "host":
+            return None
+        if not await self._locate(reference):
+            return await self.pull(reference, None)
+        engines = map(_engine, await self._peers.some())
+        await self._peers.ask_each(engines, functools.partial(self.bring, reference))
+        return await self.get(reference)
+
+    async def load_pieces(
+        self, pieces: AsyncIterator[bytes], file_name: str, name: str | None
+    ) -> Sequence[Image]:
+        node = max(await self._peers.some(), key=lambda node: node.info.disk_available)
+        loaded = await self._peers.ask(
+            _engine(node), lambda link: _on(link).load_pieces(pieces, file_name, name), patient=True
+        )
+        return [await self.made(node, image, named=True) for image in loaded]
+
+    async def list(self) -> Sequence[Image]:
+        return _merged([image for each in (await self._on_all(ServedImages.list)).values() for image in each])
+
+    async def usage(self) -> int:
+        return sum((await self._on_all(ServedImages.usage)).values())
+
+    async def tag(self, image: str, name: str) -> Image:
+        # On all that have it, or removing the name would leave their copies behind.
+        holders = await self._locate(image)
+        await self._peers.ask_each([*holders][1:], lambda link: _on(link).tag(image, name))
+        self._holders.pop(image, None)
+        self._note(image, [*holders][:1])
+        return await self._made_on(image, lambda images: images.tag(image, name), True)
+
+    async def remove(self, name: str) -> bool:
+        found = await self._on_all(lambda images: images.get(name))
+        if not (holders := [engine for engine, image in found.items() if image]):
+            raise InvalidInput(f"there is no image {name!r} here")
+        self._holders.pop(name, None)
+        return all((await self._peers.ask_each(holders, lambda link: _on(link).remove(name))).values())
+
+    async def prune(self, pulled: bool, unused_for: float) -> Pruned:
+        each = (await self._on_all(lambda images: images.prune(pulled, unused_for))).values()
+        images = _merged([image for pruned in each for image in pruned.images])
+        return Pruned(tuple(images), sum(pruned.freed for pruned in each))
+
+    async def derive(self, base: str, config: ImageConfig, name: str | None) -> Image:
+        return await self._made_on(base, lambda images: images.derive(base, config, name), name is not None)
+
+    async def remember(self, key: str, image: str) -> None:
+        await self._on_holder(image, lambda images: images.remember(key, image))
+
+    async def recall(self, key: str) -> Image | None:
+        found = (await self._on_all(lambda images: images.recall(key))).values()
+        return max(filter(None, found), key=lambda image: image.created, default=None)
+
+    async def hold(self, image: str) -> Callable[[], None]:
+        release: Callable[[], None] = await self._on_holder(image, lambda images: images.hold(image))
+        return release
+
+
+async def _copy(image: Image, source: Link, to: Link) -> None:
+    """Through the caller, so that a node is never told to connect to an address. Only missing layers travel."""
+    have = {layer for each in await _on(to).list() for layer in each.layers}.intersection(image.layers)
+    with contextlib.ExitStack() as stack:
+        packed, size, label = await source.call(
+            "image_pack", tuple[int, int, bytes], image.id, [*have],
+            undo=lambda answer: source.tell("give_back", answer[0]),
+        )  # fmt: skip
+        stack.callback(source.tell, "give_back", packed)
+        staged = await to.call("image_stage", int, "layers", undo=lambda loan: to.tell("give_back", loan))
+        stack.callback(to.tell, "give_back", staged)
+        offset = 0
+        while offset < size:
+            piece = await source.call("image_piece", bytes, packed, offset)
+            await to.call("image_append", None, staged, piece)
+            offset += len(piece)
+        await to.call("image_unpack", None, staged, label)

@@ -1,0 +1,61 @@
+"""One `Host` over a Ray cluster. docs/ray.md describes it."""
+
+import atexit
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from rollbox.client import aio, arguments, sync
+from rollbox.client.opening import Opening
+from rollbox.ray import _cluster
+from rollbox.ray._terms import DEFAULT_NAME, terms_of
+
+__all__ = ["aconnect", "connect", "shutdown"]
+
+
+def aconnect(
+    *,
+    cpus_per_node: int | Literal["all"] | None = None,
+    gpus_per_node: int | Literal["all"] | None = None,
+    engines_per_node: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    name: str = DEFAULT_NAME,
+    patience: float = aio.PATIENCE,
+) -> Opening[aio.Host]:
+    """`connect`, awaited."""
+
+    async def start() -> aio.Host:
+        terms = terms_of(cpus_per_node, gpus_per_node, engines_per_node, settings)
+        cluster = await _cluster.join(name, terms, None)
+        return aio.Host(cluster.driver(seconds))
+
+    seconds = arguments.seconds(patience, "patience")
+    return Opening(start)
+
+
+def connect(
+    *,
+    cpus_per_node: int | Literal["all"] | None = None,
+    gpus_per_node: int | Literal["all"] | None = None,
+    engines_per_node: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    name: str = DEFAULT_NAME,
+    patience: float = aio.PATIENCE,
+) -> sync.Host:
+    """A host over the current Ray cluster. The first caller starts the engines, and later ones share them.
+
+    By default they take each node's free CPUs but for an eighth, and no GPU. `settings` add to each node's own.
+    A node that is silent for `patience` seconds is taken for lost.
+    """
+    opening = aconnect(
+        cpus_per_node=cpus_per_node, gpus_per_node=gpus_per_node, engines_per_node=engines_per_node,
+        settings=settings, name=name, patience=patience,
+    )  # fmt: skip
+    _cluster.start_ray(None)
+    host = sync.Host(sync.run(opening))
+    atexit.register(host.close)
+    return host
+
+
+def shutdown(name: str = DEFAULT_NAME) -> None:
+    """Ends the engines and all their sandboxes now, and gives Ray back their CPUs and GPUs."""
+    _cluster.shut_down(name)

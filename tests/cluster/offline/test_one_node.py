@@ -1,0 +1,84 @@
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import ray
+
+import rollbox
+from tests.cluster import rays
+from tests.support.timing import eventually, scaled
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with rays.cluster("--num-cpus=2") as cluster:
+        yield cluster
+
+
+def free_cpus():
+    return ray.available_resources().get("CPU", 0)
+
+
+def test_a_sandbox_is_passed_between_tasks_and_ray_gets_its_cpus_back(cluster):
+    @ray.remote
+    def append(box, word):
+        box.exec(f"echo {word} >> notes")
+        return box
+
+    with rollbox.ray.connect() as host:
+        assert (host.info().cpus, host.info().machines) == (1, 1)
+        eventually(lambda: free_cpus() == 1)
+        with host.sandbox() as box:
+            again = ray.get(append.remote(append.remote(box, "one"), "two"), timeout=scaled(120))
+            assert again.id == box.id
+            assert again.read("notes") == box.read("notes") == b"one\ntwo\n"
+        with pytest.raises(rollbox.InvalidInput, match=r"in use.*other cpus_per_node"):
+            rollbox.ray.connect(cpus_per_node="all")
+        with rollbox.connect("ray") as second, second.sandbox(ttl=600) as box:
+            assert [each.id for each in host.sandboxes()] == [box.id]
+            rollbox.ray.shutdown()
+            with pytest.raises(rollbox.Fault, match="lost"):
+                box.exec("true")
+    eventually(lambda: free_cpus() == 2)
+
+
+@pytest.mark.long
+def test_idle_engines_give_way_to_other_terms_and_end_by_themselves(cluster):
+    rollbox.ray.connect().close()
+    with rollbox.ray.connect(cpus_per_node="all", engines_per_node=2) as host:
+        assert host.info().cpus == min(2, len(os.sched_getaffinity(0)))
+        assert len({host.sandbox().id[:8] for _ in range(24)}) == 2
+        assert host.info().sandboxes == 24
+        for box in host.sandboxes():
+            box.close()
+    eventually(lambda: time.sleep(1) or free_cpus() == 2, 120)
+    eventually(lambda: time.sleep(1) or not ray.util.list_named_actors(all_namespaces=True), 60)
+
+
+@pytest.mark.long
+def test_sandboxes_outlive_the_registrar(cluster):
+    with rollbox.ray.connect() as host, host.sandbox() as box:
+        ray.kill(ray.get_actor("default", "rollbox"), no_restart=False)
+        with rollbox.ray.connect() as second:
+            assert second.attach(box.id).exec("echo alive").stdout == b"alive\n"
+        host.sandbox().close()
+    rollbox.ray.shutdown()
+
+
+@pytest.mark.long
+def test_commands_take_the_cluster_from_the_url(cluster, tmp_path):
+    def run(*arguments, **variables):
+        env = os.environ | {"ROLLBOX_URL": "ray?cpus_per_node=all"} | variables
+        command = [sys.executable, "-m", "rollbox", *map(str, arguments)]
+        return subprocess.run(command, env=env, capture_output=True, text=True)
+
+    done = run("run", "--", "echo", "hello")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "hello\n", "")
+    out = tmp_path / "out.jsonl"
+    done = run("task", "run", "examples/tasks/fix-median", "--agent", "oracle", "-n", "2", "--out", out)
+    assert done.returncode == 0, done.stderr
+    assert [json.loads(line)["reward"] for line in out.read_text().splitlines()] == [1, 1]
+    rollbox.ray.shutdown()

@@ -1,0 +1,205 @@
+"""The cluster's driver and its nodes' engines, all real. Ray only tells a caller where they are."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+from collections import Counter
+
+import pytest
+import pytest_asyncio
+from human_eval.data import read_problems
+
+import rollbox
+from rollbox.client.served.link import Link
+from rollbox.server.cluster import door
+from rollbox.server.control import Admission
+from rollbox.server.tokens import Token
+from tests.cluster.local import local_cluster
+from tests.support.shell_image import shell_image
+from tests.support.timing import aeventually, scaled
+
+pytestmark = [
+    pytest.mark.asyncio(loop_scope="module"),
+    pytest.mark.filterwarnings("ignore::rollbox.WeakerIsolation"),
+]
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def cluster(tmp_path_factory):
+    async with local_cluster(tmp_path_factory.mktemp("cluster"), "a", "b") as cluster:
+        yield cluster
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def host(cluster):
+    async with cluster.host() as host:
+        yield host
+        for box in await host.sandboxes():
+            await box.close()
+
+
+async def on_each(cluster, host, image="host"):
+    """A sandbox on each node."""
+    found = {}
+    for _ in range(8):
+        box = await host.sandbox(image)
+        found[cluster.node_of(box)] = box
+        if len(found) == 2:
+            return found
+    raise AssertionError("one node was never chosen")
+
+
+async def test_sandboxes_spread_and_forks_stay_beside_their_parent(cluster, host):
+    boxes = await asyncio.gather(*(host.sandbox(labels={"n": str(n)}) for n in range(6)))
+    assert Counter(map(cluster.node_of, boxes)) == {"a": 3, "b": 3}
+    forks = await boxes[0].fork(3)
+    assert {*map(cluster.node_of, forks)} == {cluster.node_of(boxes[0])}
+    assert cluster.node_of(await host.sandbox()) != cluster.node_of(boxes[0])
+    info = await host.info()
+    assert (info.machines, info.cpus, info.sandboxes) == (2, 2, 10)
+    async with cluster.host() as other:
+        assert [box.id for box in await other.sandboxes({"n": "4"})] == [boxes[4].id]
+        assert (await (await other.attach(boxes[1].id)).exec("nproc")).stdout == b"1\n"
+        for unknown in ("", "nonsense", boxes[1].id[:8] + "0" * 12):
+            with pytest.raises(rollbox.SandboxClosed):
+                await other.attach(unknown)
+
+
+async def test_a_pickled_sandbox_talks_to_its_node_alone(host):
+    box = await host.sandbox()
+    await box.write("a", "kept")
+    copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(box))))
+    [fork] = await copy.fork()
+    assert await pickle.loads(pickle.dumps(fork)).read("a") == b"kept"
+    await copy.close()
+    with pytest.raises(rollbox.SandboxClosed):
+        await box.exec("true")
+    await pickle.loads(pickle.dumps(box)).close()
+
+
+async def test_an_image_follows_its_sandboxes_to_another_node(cluster, host, tmp_path):
+    await host.images.load(shell_image().save(tmp_path / "image.tar"), "base")
+    first = await host.sandbox("base")
+    await first.write("/d/old", "old")
+    await first.write("/gone", "gone")
+    second = await host.sandbox(await first.checkpoint())
+    await second.remove("/d")
+    await second.remove("/gone")
+    await second.write("/d/new \udcff", big := os.urandom(5 << 20), mode=0o4750)
+    image = await second.checkpoint("made")
+    for box in (await on_each(cluster, host, "made")).values():
+        assert [(each.name, each.mode) for each in await box.listdir("/d")] == [("new \udcff", 0o4750)]
+        assert await box.read("/d/new \udcff") == big
+        assert "gone" not in [each.name for each in await box.listdir("/")]
+    assert [each.id for each in await host.images.list()].count(image.id) == 1
+
+    await first.checkpoint("made")
+    for box in (await on_each(cluster, host, "made")).values():
+        assert await box.read("/gone") == b"gone"
+    await host.images.remove("made")
+    assert await host.images.get("made") is None
+
+
+async def test_links_and_owners_survive_the_copy(cluster, host):
+    box, describe = await host.sandbox(), "stat -c '%N %A %u %Y' *; stat -c %h f"
+    made = await box.exec(
+        f"echo x > f; ln f hard; ln -s f soft; mkfifo pipe; mkdir -m 1770 d; chown user d; {describe}"
+    )
+    await host.images.prefetch([(image := await box.checkpoint()).id])
+    for each in (await on_each(cluster, host, image)).values():
+        assert (await each.exec(describe)).stdout == made.stdout
+
+
+async def test_a_tenant_keeps_its_images_and_its_quota_across_nodes(cluster, host):
+    async with cluster.host(token=Token("team", "", sandboxes=4)) as team:
+        async with team.sandbox() as box:
+            await box.write("secret", "ours")
+            image = await box.checkpoint("private")
+        await team.images.prefetch(["private"])
+        boxes = await on_each(cluster, team, "private")
+        assert [await box.read("secret") for box in boxes.values()] == [b"ours"] * 2
+        assert await host.images.get("private") is await host.images.get(image.id) is None
+        while len(await team.sandboxes()) < 4:
+            await team.sandbox()
+        for name in "aba":
+            await cluster.report(name)
+        with pytest.raises(rollbox.Busy, match="quota of 4 sandboxes"):
+            await team.sandbox()
+
+        link = (next(iter(boxes.values())))._handle.link
+        loan, _, label = await link.call("image_pack", tuple[int, int, bytes], image.id, [])
+        with pytest.raises(rollbox.InvalidInput, match="no node of this cluster packed"):
+            await link.call(
+                "image_unpack", None, loan, label.replace(image.id.encode(), b"sha256:" + b"0" * 64)
+            )
+        with pytest.raises(rollbox.InvalidInput, match="only the server"):
+            await link.call("retoken", None, Token("team", ""))
+        for box in await team.sandboxes():
+            await box.close()
+    for name in "aba":
+        await cluster.report(name)
+
+
+async def test_a_node_lets_nobody_in_without_the_secret(cluster, host):
+    [(engine, port)] = cluster.nodes["a"].engines.items()
+
+    async def dial(_, channel):
+        await door.dial(cluster, b"a guess", Admission(Token("default", ""), "control"), engine, channel)
+
+    with pytest.raises(rollbox.Fault, match="hung up"):
+        await Link(dial, 1).open(patient=False)
+    reader, writer = await asyncio.open_connection(sock=socket.create_connection(("127.0.0.1", port)))
+    assert (await reader.readexactly(24)).startswith(engine.encode())
+    writer.write(b"GET / HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n.")
+    assert await reader.read() == b""
+    writer.close()
+    assert (await host.info()).machines == 2
+
+
+@pytest.mark.slow
+async def test_a_silent_node_keeps_nobody_past_a_deadline(cluster):
+    async with cluster.host(patience=4) as host:
+        boxes = await on_each(cluster, host)
+        waiting = asyncio.ensure_future(boxes["a"].exec("sleep 600"))
+        cluster.process_of("a").send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(rollbox.Fault, match=r"timeout has passed.*has not answered"):
+                await boxes["a"].exec("true", timeout=0.1)
+            assert not waiting.done()
+            others = [await host.sandbox() for _ in range(3)]
+            assert {*map(cluster.node_of, others)} == {"b"}
+            with pytest.raises(rollbox.Fault, match="lost"):
+                await asyncio.wait_for(waiting, scaled(60))
+            await boxes["a"].close()
+        finally:
+            cluster.process_of("a").send_signal(signal.SIGCONT)
+    async with cluster.host() as host:
+        # The node has kept it, for a caller that comes back.
+        assert (await (await host.attach(boxes["a"].id)).exec("echo on")).stdout == b"on\n"
+        for box in await host.sandboxes():
+            await box.close()
+
+
+@pytest.mark.slow
+async def test_grading_goes_on_past_a_dead_engine_which_is_then_replaced(cluster, host):
+    boxes = await on_each(cluster, host)
+    slow = {"task_id": "HumanEval/0", "completion": read_problems()["HumanEval/0"]["canonical_solution"]}
+    slow["completion"] += "\nimport time; time.sleep(0.2)\n"
+    grading = asyncio.ensure_future(rollbox.aio.grade([slow] * 6, timeout=60, host=host))
+
+    async def grades_on_a():
+        return [*map(cluster.node_of, await host.sandboxes())].count("a") > 1
+
+    await aeventually(grades_on_a, 60)
+    cluster.process_of("a").kill()
+    assert [each.status for each in await grading] == ["passed"] * 6
+    with pytest.raises(rollbox.Fault, match="lost"):
+        await boxes["a"].exec("true")
+    assert (await boxes["b"].exec("echo on")).stdout == b"on\n"
+    await cluster.report("a")
+    with pytest.raises(rollbox.Fault, match="lost"):
+        await host.attach(boxes["a"].id)
+    async with cluster.host() as fresh:
+        assert (await fresh.info()).machines == 2
