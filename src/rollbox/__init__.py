@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from rollbox.build import BuildFailed, build_image
     from rollbox.client.sync import Connection, ExposedPort, Host, Images, Process, Sandbox, connect
     from rollbox.images.image import Image, ImageConfig, Pruned
+    from rollbox.jobs.queue import JobQueue
+    from rollbox.jobs.records import Job
     from rollbox.rollouts.grading import grade
     from rollbox.rollouts.tasks._records import Group, Rollout, Step
     from rollbox.rollouts.tasks._sync import Episode, TaskEnv, open_task, run_tasks
@@ -45,6 +47,8 @@ _HOMES = {
     "build": ("BuildFailed", "build_image"),
     "client.sync": ("Connection", "ExposedPort", "Host", "Images", "Process", "Sandbox", "connect"),
     "images.image": ("Image", "ImageConfig", "Pruned"),
+    "jobs.queue": ("JobQueue",),
+    "jobs.records": ("Job",),
     "rollouts.grading": ("grade",),
     "rollouts.tasks._records": ("Group", "Rollout", "Step"),
     "rollouts.tasks._sync": ("Episode", "TaskEnv", "open_task", "run_tasks"),
@@ -81,6 +85,8 @@ __all__ = [
     "ImageConfig",
     "Images",
     "InvalidInput",
+    "Job",
+    "JobQueue",
     "Mount",
     "NeuronDevice",
     "Placement",

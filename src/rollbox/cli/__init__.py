@@ -16,6 +16,8 @@ _COMMANDS = {
     "grade": "grade code samples, each in a fresh sandbox",
     "image": "pull, load, list and remove images",
     "task": "run agents on Harbor and Terminal-Bench tasks",
+    "job": "submit jobs to a queue on S3 or in a directory, and follow them",
+    "worker": "run a queue's jobs on this machine",
     "serve": "serve this machine's sandboxes over HTTP",
     "token": "make and manage the tokens of `rollbox serve`",
     "fleet": "show, scale and recycle a group of EC2 machines",

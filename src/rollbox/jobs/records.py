@@ -1,0 +1,160 @@
+"""What a job is, and how it goes from one state to the next. Nothing here reads or writes."""
+
+import fnmatch
+import os
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from rollbox.errors import InvalidInput, Unsupported
+
+VERSION = 1
+MAX_PRIORITY = 999
+MAX_LOSSES = 10
+"""A job that takes this many workers down with it is parked, or it would go round for ever."""
+
+State = Literal["pending", "running", "done", "failed", "cancelled"]
+Failure = Literal["exit", "killed", "oom", "cuda-oom", "timeout"]
+Cause = Literal["", Failure, "invalid", "interrupted", "lost", "declined", "cancelled"]
+
+_ID_BYTES = 80
+_Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{40,64}\Z")]
+_Count = Annotated[int, Meta(ge=0, lt=1 << 60)]
+
+
+class Script(Struct, frozen=True):
+    path: str
+    """Beneath /workspace."""
+    digest: _Digest
+
+
+class Code(Struct, frozen=True):
+    commit: _Digest
+    folder: str = ""
+    """Where in the repository the job starts."""
+
+
+class Spec(Struct, frozen=True, kw_only=True):
+    """None leaves the choice to the worker."""
+
+    command: tuple[str, ...] = ()
+    """With a script, its arguments."""
+    script: Script | None = None
+    code: Code | None = None
+    image: str = "host"
+    cpus: Annotated[int, Meta(ge=1, le=65536)] = 1
+    memory: _Count | None = None
+    disk: _Count | None = None
+    gpus: _Count | None = None
+    gpu_memory: _Count | None = None
+    network: tuple[str, ...] | None = None
+    env: dict[str, str] = {}
+    secrets: tuple[str, ...] = ()
+    matrix: dict[str, str] = {}
+    priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
+    retries: _Count = 0
+    timeout: float | None = None
+
+
+class Outcome(Struct, frozen=True):
+    """How an attempt ended. An empty cause is success."""
+
+    cause: Cause
+    detail: str = ""
+    exit_code: int | None = None
+    seconds: float = 0
+    log_tail: str = ""
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """A job at one step of its history. The fields from `cause` on are those of the last attempt that ended."""
+
+    version: int = VERSION
+    id: Annotated[str, Meta(pattern=r"\A\w[\w.=-]*\Z", max_length=120)]
+    name: str
+    state: State = "pending"
+    step: _Count = 0
+    """The fence: whoever writes the next step first has taken the job from everyone else."""
+    submitted: Annotated[float, Meta(ge=0, lt=1e10)]
+    attempt: _Count = 0
+    failures: _Count = 0
+    losses: _Count = 0
+    worker: str = ""
+    lease: float = 0
+    cause: Cause = ""
+    detail: str = ""
+    exit_code: int | None = None
+    seconds: float = 0
+    log_tail: str = ""
+    spec: Spec
+    nonce: str = ""
+    """By this a writer whose reply was lost knows its own write."""
+
+    def matches(self, pattern: str) -> bool:
+        """By its id or its name, either of which may be given as a glob."""
+        labels = filter(None, (self.id, self.name))
+        return any(label == pattern or fnmatch.fnmatchcase(label, pattern) for label in labels)
+
+
+def new_nonce() -> str:
+    return os.urandom(8).hex()
+
+
+def make_id(name: str, unique: str) -> str:
+    plain = re.sub(r"[^\w.=]+", "-", name).encode()[:_ID_BYTES].decode(errors="ignore")
+    return f"{plain.strip('-.=') or 'job'}-{unique}"
+
+
+def _next(job: Job, state: State, **changes: Any) -> Job:
+    return structs.replace(job, state=state, step=job.step + 1, nonce=new_nonce(), **changes)
+
+
+def claimed(job: Job, worker: str, lease: float) -> Job:
+    return _next(job, "running", attempt=job.attempt + 1, worker=worker, lease=lease)
+
+
+def ended(job: Job, outcome: Outcome) -> Job:
+    """Only what the job did itself spends a retry."""
+    failures, losses = job.failures, job.losses
+    match outcome.cause:
+        case "":
+            return _next(job, "done", **structs.asdict(outcome))
+        case "cancelled":
+            return _next(job, "cancelled", **structs.asdict(outcome))
+        case "interrupted":
+            again = True
+        case "invalid":
+            again = False
+        case "lost" | "declined":
+            again = (losses := losses + 1) < MAX_LOSSES
+        case _:
+            again = (failures := failures + 1) <= job.spec.retries
+    state: State = "pending" if again else "failed"
+    return _next(job, state, failures=failures, losses=losses, **structs.asdict(outcome))
+
+
+def retried(job: Job) -> Job:
+    return _next(job, "pending", failures=0, losses=0)
+
+
+def encode(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
+
+
+class _Versioned(Struct):
+    version: int = VERSION
+
+
+def check_version(data: bytes, where: str) -> None:
+    if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
+        raise Unsupported(f"{where} has format {version}, and this rollbox reads {VERSION}. Fix: upgrade it")
+
+
+def decode(data: bytes, where: str) -> Job:
+    try:
+        check_version(data, where)
+        return msgspec.json.decode(data, type=Job)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidInput(f"{where} is not a job's record: {error}") from None

@@ -1,0 +1,62 @@
+"""Scripts as people save them, made runnable."""
+
+import codecs
+import hashlib
+import posixpath
+import re
+
+from rollbox.errors import InvalidInput
+from rollbox.jobs import layout
+from rollbox.jobs.records import Script
+from rollbox.jobs.store import Store
+from rollbox.spec import MIB, format_size
+
+MAX_SCRIPT = 4 * MIB
+
+_DATA = (".json", ".jsonl", ".ipynb", ".yaml", ".yml", ".toml", ".csv")
+_IMPORT = re.compile(rb"(?:\s*#.*\n)*+\s*(?:import [\w., ]+(?:[;#\n]|\Z)|from [\w.]+ import )")
+_ANY_SHELL = 'if command -v bash >/dev/null; then exec bash "$@"; else exec sh "$@"; fi'
+
+
+def printable(name: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which neither JSON nor S3 takes."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def check_size(name: str, size: int) -> None:
+    if size > MAX_SCRIPT:
+        raise InvalidInput(f"{name} is larger than {format_size(MAX_SCRIPT)}, the limit for a script")
+
+
+def clean(name: str, data: bytes) -> bytes:
+    check_size(name, len(data))
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        try:
+            data = data.decode("utf-16").encode()
+        except UnicodeDecodeError as error:
+            raise InvalidInput(f"{name} is not valid UTF-16: {error.reason}") from None
+    data = re.sub(rb"\r+\n" if b"\n" in data else rb"\r", b"\n", data.removeprefix(codecs.BOM_UTF8))
+    if not data.strip():
+        raise InvalidInput(f"{name} is empty")
+    if b"\0" in data:
+        raise InvalidInput(f"{name} is not a script: it has NUL bytes")
+    if data.lstrip().startswith(b"#!"):
+        return data.lstrip()
+    if name.lower().endswith(_DATA):
+        raise InvalidInput(f"{name} is data, not a script. For a job with options, use `rollbox job submit`")
+    return data
+
+
+def keep(store: Store, path: str, data: bytes) -> Script:
+    """Stored once by its content, however many jobs run it."""
+    store.put(layout.SCRIPTS + (digest := hashlib.sha256(data).hexdigest()), data)
+    return Script(path, digest)
+
+
+def command_for(path: str, data: bytes) -> list[str]:
+    if data.startswith(b"#!"):
+        return [path]
+    suffix = posixpath.splitext(path)[1].lower()
+    if suffix == ".py" or (suffix not in (".sh", ".bash") and _IMPORT.match(data)):
+        return ["python3", path]
+    return ["/bin/sh", "-c", _ANY_SHELL, "sh", path]

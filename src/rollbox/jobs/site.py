@@ -1,0 +1,94 @@
+"""What the attempts of one worker share."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from rollbox.client.aio import Host
+from rollbox.errors import Fault, RollboxError
+from rollbox.jobs.access import Role, Secrets
+from rollbox.jobs.scratch import Scratch
+from rollbox.jobs.store import Store
+from rollbox.spec import Mount
+
+log = logging.getLogger("rollbox.worker")
+T = TypeVar("T")
+
+
+class WorkerOptions(Struct, frozen=True, kw_only=True):
+    """docs/jobs.md says what each one means."""
+
+    lease: float = 60
+    until_empty: bool = False
+    idle: float | None = None
+    grace: float = 60
+    sync: float = 5
+    max_quick_failures: int = 5
+    smoke_test: str = ""
+    mounts: tuple[Mount, ...] = ()
+    env: dict[str, str] = {}
+    workdir: str | None = None
+    network: tuple[str, ...] | None = None
+    metadata_endpoint: str = ""
+    share_cost: int = 0
+
+    @property
+    def beat(self) -> float:
+        return self.lease / 4
+
+
+async def pause(seconds: float, *events: asyncio.Event) -> bool:
+    """True as soon as one of the events is set."""
+    if not any(event.is_set() for event in events):
+        waits = [asyncio.create_task(event.wait()) for event in events]
+        try:
+            await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+    return any(event.is_set() for event in events)
+
+
+class Site:
+    def __init__(
+        self,
+        store: Store,
+        host: Host,
+        scratch: Scratch,
+        options: WorkerOptions,
+        secrets: Secrets,
+        role: Role | None,
+    ) -> None:
+        self.store, self.host, self.scratch = store, host, scratch
+        self.options, self.secrets, self.role = options, secrets, role
+        self.stopping = asyncio.Event()
+        self.stop_reason = ""
+        self.can_mount = True
+        """Whether a sandbox can write straight to the scratch folder. If not, its folders are copied out."""
+        self.outage = ""
+
+    async def call(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Runs a call of the store in a thread, and says once when the store goes away and when it is back."""
+        try:
+            result = await asyncio.to_thread(work, *arguments)
+        except RollboxError as error:
+            if not self.outage:
+                log.warning("waiting: %s", error)
+            self.outage = str(error)
+            raise
+        if self.outage:
+            log.info("the store answers again")
+            self.outage = ""
+        return result
+
+    async def patiently(self, work: Callable[..., T], *arguments: Any, on: type[RollboxError] = Fault) -> T:
+        """Waits out an outage, however long."""
+        delay = 0.1
+        while True:
+            with contextlib.suppress(on):
+                return await self.call(work, *arguments)
+            await asyncio.sleep(delay := min(delay * 2, self.options.beat, 5))

@@ -1,0 +1,342 @@
+"""The worker's loop: it claims while there is room, and ends when it is drained, told to stop or broken."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from fractions import Fraction
+from typing import Any
+
+from rollbox.aws.metadata import POLL_SECONDS, Metadata
+from rollbox.errors import Fault, RollboxError
+from rollbox.jobs import journal, layout, records
+from rollbox.jobs.attempt import Attempt, describe
+from rollbox.jobs.claims import Claimer, Reaper
+from rollbox.jobs.hooks import Hooks
+from rollbox.jobs.markers import Ask
+from rollbox.jobs.packing import Choice, Machine, Room
+from rollbox.jobs.records import Job, Outcome
+from rollbox.jobs.site import Site, log, pause
+from rollbox.jobs.smoke import smoke_test
+from rollbox.jobs.status import Device, WorkerInfo, WorkerState
+from rollbox.jobs.store import check_conditional_writes
+from rollbox.spec import MIB, HostInfo, format_size
+
+QUICK_SECONDS = 60
+_POLL_SECONDS = 0.5
+_IDLE_POLL_SECONDS = 1
+_REAP_SECONDS = 2
+_LEAST_DISK = 256 * MIB
+_ASK_AGAIN_SECONDS = 30
+
+
+def machine_of(info: HostInfo, share_cost: int) -> Machine:
+    gpus = [gpu for gpu in info.gpus if not gpu.quarantine]
+    cpus = min(info.cpus, info.cores) if info.policy.startswith("core") else info.cpus
+    # The engine admits a sandbox only while what it reserves is really free.
+    memory = int(min(info.memory * 0.9, max(info.memory_available, info.memory * 0.75)))
+    shares = [gpu.memory_mib or 0 for gpu in gpus if "gpu-sharing-mps" in info.capabilities]
+    return Machine(Room(cpus, memory, Fraction(len(gpus))), max(shares, default=0) * MIB, share_cost)
+
+
+class Worker:
+    def __init__(self, site: Site, info: HostInfo, hooks: Hooks | None = None) -> None:
+        self.name = records.make_id(socket.gethostname(), f"{os.getpid()}-{records.new_nonce()[:4]}")
+        self._site, self._info, self._hooks, self._options = site, info, hooks, site.options
+        self._machine = machine_of(info, site.options.share_cost)
+        self._metadata = Metadata(site.options.metadata_endpoint) if site.options.metadata_endpoint else None
+        self._claimer, self._reaper = Claimer(site.store, self.name, site.options.lease), Reaper(site.store)
+        self._reaping = asyncio.Lock()
+        self._attempts: dict[Attempt, asyncio.Task[None]] = {}
+        self._held: dict[Attempt, Choice] = {}
+        self._wake, self._finished = asyncio.Event(), asyncio.Event()
+        self._quick_failures: set[str] = set()
+        self._key = f"{layout.WORKERS}{self.name}.json"
+        self._proven = self._protected = self._deaf = False
+        self._broken = self._reason = ""
+        self._idle_since = time.monotonic()
+
+    def stop(self, reason: str) -> None:
+        if not self._site.stopping.is_set():
+            log.info("stopping: %s", reason)
+            self._site.stop_reason = reason
+            self._site.stopping.set()
+
+    async def run(self) -> str:
+        """Returns why it is broken, if it is."""
+        site = self._site
+        await self._unless_stopped(site.patiently(check_conditional_writes, site.store, layout.PROBES))
+        if site.stopping.is_set():
+            return ""
+        if make_folder := getattr(site.store, "make_folder", None):
+            for folder in (layout.PENDING, layout.RUNNING, layout.DONE, layout.FAILED, layout.RUNS):
+                await site.patiently(make_folder, folder)
+        room = self._machine.room
+        sizes = f"{room.cpus} CPUs, {format_size(room.memory)}, {room.gpus} GPUs"
+        log.info("%s works on %s with %s", self.name, site.store.url, sizes)
+        await self._look_for_notice()
+        chores = [asyncio.create_task(chore) for chore in (self._report(), self._reap(), self._watch_spot())]
+        try:
+            await self._work()
+            while self._attempts:
+                await asyncio.wait(self._attempts.values())
+        finally:
+            self._finished.set()
+            await asyncio.gather(*chores)
+        await self._leave()
+        return self._broken
+
+    async def _unless_stopped(self, work: Coroutine[Any, Any, Any]) -> Any:
+        task, done = asyncio.create_task(work), asyncio.Event()
+        task.add_done_callback(lambda _: done.set())
+        await pause(1e9, done, self._site.stopping)
+        if task.done():
+            return task.result()
+        task.cancel()
+        await asyncio.wait([task])
+        return None
+
+    async def _work(self) -> None:
+        site = self._site
+        while not site.stopping.is_set() and not self._broken:
+            self._wake.clear()
+            if not self._proven:
+                await self._unless_stopped(self._prove())
+                continue
+            try:
+                if await self._claim():
+                    continue
+                if not self._attempts and await self._rest():
+                    return
+            except RollboxError as error:
+                self._reason = str(error)
+            quiet = not self._attempts and not self._claimer.waiting and not self._options.until_empty
+            await pause(_IDLE_POLL_SECONDS if quiet else _POLL_SECONDS, self._wake, site.stopping)
+
+    async def _prove(self) -> None:
+        self._info = await self._site.host.info()
+        self._machine = machine_of(self._info, self._options.share_cost)
+        self._recover()
+        need = self._machine.need(Ask()) or self._machine.room
+        if problem := await smoke_test(self._site, self._info, need):
+            self._break(f"its smoke test failed: {problem}")
+        self._proven = True
+        self._idle_since = time.monotonic()
+
+    def _break(self, reason: str) -> None:
+        if not self._broken and self._attempts:
+            log.error("claiming no more jobs, since %s", reason)
+        self._broken = self._broken or reason
+        self._wake.set()
+
+    def _recover(self) -> None:
+        for spool in self._site.scratch.abandoned():
+            with contextlib.suppress(RollboxError, OSError):
+                if job := spool.job():
+                    attempt = Attempt(self._site, job, spool)
+                    self._track(attempt, attempt.recover())
+                else:
+                    spool.remove()
+
+    def _obstacle(self) -> str:
+        room = self._machine.room
+        if any(attempt.waits_for_room for attempt in self._attempts):
+            return "a job is starting"
+        if sum(choice.need.cpus for choice in self._held.values()) >= room.cpus:
+            return "every CPU is taken"
+        if len(self._attempts) - len(self._held) > 2 * room.cpus:
+            return "outputs are uploading"
+        try:
+            free = self._site.scratch.free()
+        except OSError as error:
+            self._break(f"it cannot use {self._site.scratch.path}: {error.strerror}")
+            return self._broken
+        return f"{self._site.scratch.path} has only {format_size(free)} free" if free < _LEAST_DISK else ""
+
+    async def _claim(self) -> bool:
+        """Whether to try again at once."""
+        site, claimer = self._site, self._claimer
+        if obstacle := self._obstacle():
+            if obstacle != self._reason and not self._attempts:
+                log.warning("not claiming: %s", obstacle)
+            self._reason = obstacle
+            return False
+        choice = await site.call(claimer.choose, self._machine, list(self._held.values()))
+        self._reason = "" if choice else claimer.problem or self._why_not()
+        if not choice or site.stopping.is_set() or self._broken or not self._proven:
+            return False
+        if self._hooks and not self._protected:
+            self._protected = await self._tell(self._hooks.may_claim)
+            if not self._protected:
+                self._reason = "its fleet holds it back"
+                return False
+        # The same claim is repeated until its fate is known. If this worker stops first, the lease runs out.
+        claiming = asyncio.create_task(site.patiently(claimer.claim, choice.ticket))
+        await self._unless_stopped(asyncio.wait([claiming]))
+        await asyncio.wait([claiming], timeout=_REAP_SECONDS)
+        if not claiming.done():
+            claiming.cancel()
+        elif job := claiming.result():
+            await self._start(job, choice)
+        return True
+
+    def _why_not(self) -> str:
+        if self._claimer.waiting and self._held:
+            return "the next job needs more room than is free"
+        return f"{self._claimer.unfit} jobs wait that it cannot run" if self._claimer.unfit else ""
+
+    async def _tell(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return await asyncio.to_thread(hook, *arguments)
+        except RollboxError as error:
+            if str(error) != self._reason:
+                log.warning("%s", error)
+            raise
+
+    async def _start(self, job: Job, choice: Choice) -> None:
+        site = self._site
+        log.info("%s starts%s", job.id, f", attempt {job.attempt}" * (job.attempt > 1))
+        try:
+            (spool := site.scratch.new()).note(job)
+            attempt = Attempt(site, job, spool)
+        except OSError as error:
+            self._break(f"it cannot write in {site.scratch.path}: {error.strerror}")
+            back = records.ended(job, Outcome("interrupted", f"{self.name} is broken: {self._broken}"))
+            await site.call(journal.advance, site.store, job, back)
+            return
+        attempt.waits_for_room = True
+        self._held[attempt] = choice
+        self._track(attempt, attempt.run(choice.need, self._wake.set, lambda end: self._freed(attempt, end)))
+
+    def _track(self, attempt: Attempt, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            del self._attempts[attempt]
+            self._held.pop(attempt, None)
+            self._idle_since = time.monotonic()
+            self._wake.set()
+            if not task.cancelled() and (error := task.exception()):
+                log.error("%s is left to its lease", attempt.job.id, exc_info=error)
+                self._break(f"it failed while it had {attempt.job.id}: {error!r}")
+
+        self._attempts[attempt] = task = asyncio.create_task(work)
+        task.add_done_callback(done)
+
+    def _freed(self, attempt: Attempt, outcome: Outcome | None) -> None:
+        del self._held[attempt]
+        self._wake.set()
+        if not outcome:
+            return
+        if outcome.cause == "declined":
+            self._claimer.declined.add(attempt.job.id)
+        if outcome.cause in ("lost", "declined"):
+            self._proven = False
+        if not outcome.cause or outcome.seconds >= QUICK_SECONDS:
+            self._quick_failures.clear()
+        elif outcome.cause in ("exit", "killed", "cuda-oom", "lost"):
+            self._quick_failures.add(attempt.job.id)
+            if len(self._quick_failures) >= (most := self._options.max_quick_failures) > 0:
+                last = f"The last was {attempt.job.id}: {outcome.detail}"
+                self._break(f"{most} jobs in a row failed within {QUICK_SECONDS} s. {last}")
+
+    async def _rest(self) -> bool:
+        """It has nothing to do. Returns whether to end."""
+        claimer, options, hooks = self._claimer, self._options, self._hooks
+        if hooks and self._protected:
+            # Whether or not the call arrives, the next claim has to ask first.
+            try:
+                await self._tell(hooks.idle)
+            finally:
+                self._protected = False
+        overdue = options.idle is not None and time.monotonic() - self._idle_since >= options.idle
+        if not (options.until_empty or overdue):
+            return False
+        if obstacle := self._obstacle():
+            self._break(obstacle)
+            return True
+        if claimer.waiting:
+            return False
+        await self._scan()
+        if self._reaper.doubtful if overdue else self._reaper.running:
+            return False
+        # A job may have gone back between the two listings.
+        if await self._site.call(claimer.choose, self._machine, []) or claimer.waiting:
+            return False
+        if hooks and overdue and not await self._tell(hooks.drained, claimer.unfit):
+            self._idle_since = time.monotonic() - max((options.idle or 0) - _ASK_AGAIN_SECONDS, 0)
+            return False
+        left = f", but for {claimer.unfit} that this worker cannot run" * bool(claimer.unfit)
+        log.info("no job is waiting%s", left)
+        return True
+
+    async def _scan(self) -> None:
+        async with self._reaping:
+            for job in await self._site.call(self._reaper.scan):
+                log.warning("%s", describe(job))
+                self._wake.set()
+
+    async def _reap(self) -> None:
+        while True:
+            with contextlib.suppress(RollboxError):
+                await self._scan()
+            if await pause(min(self._options.beat, _REAP_SECONDS), self._finished):
+                return
+
+    async def _look_for_notice(self) -> None:
+        try:
+            if self._metadata and (notice := await asyncio.to_thread(self._metadata.spot_notice)):
+                self.stop(f"the spot instance will {notice.action} at {notice.time}")
+            self._deaf = False
+        except Fault as error:
+            if not self._deaf:
+                log.warning("a spot interruption would go unnoticed: %s", error)
+            self._deaf = True
+
+    async def _watch_spot(self) -> None:
+        every = min(POLL_SECONDS, self._options.beat)
+        while self._metadata and not await pause(every, self._finished, self._site.stopping):
+            await self._look_for_notice()
+
+    def _describe(self) -> bytes:
+        site, room = self._site, self._machine.room
+        state: WorkerState = "busy" if self._attempts else "idle" if self._proven else "starting"
+        info = WorkerInfo(
+            name=self.name,
+            hostname=socket.gethostname(),
+            instance_id=self._hooks.instance_id if self._hooks else "",
+            state="broken" if self._broken else "stopping" if site.stopping.is_set() else state,
+            reason=self._broken or site.stop_reason or self._reason,
+            cpus=room.cpus,
+            memory=room.memory,
+            gpus=tuple(Device(gpu.uuid or "", gpu.model, gpu.memory_mib or 0) for gpu in self._info.gpus),
+            jobs=tuple(attempt.job.id for attempt in self._attempts),
+            lease=self._options.lease,
+            nonce=records.new_nonce(),
+        )
+        return records.encode(info)
+
+    async def _report(self) -> None:
+        while True:
+            with contextlib.suppress(RollboxError):
+                await self._site.call(self._site.store.put, self._key, self._describe())
+            if await pause(min(self._options.beat, 5), self._finished):
+                return
+
+    async def _leave(self) -> None:
+        site = self._site
+        with contextlib.suppress(RollboxError):
+            if self._broken:
+                await site.call(site.store.put, self._key, self._describe())
+            else:
+                await site.call(site.store.delete, self._key)
+        while self._hooks and (self._broken or self._protected):
+            with contextlib.suppress(RollboxError):
+                await (
+                    self._tell(self._hooks.broken, self._broken)
+                    if self._broken
+                    else self._tell(self._hooks.idle)
+                )
+                return
+            if await pause(_ASK_AGAIN_SECONDS, site.stopping) or not self._broken:
+                return
