@@ -226,6 +226,8 @@ int keep(const char *proc_path, pid_t owner) {
     madvise(table, sizeof *table, MADV_NOHUGEPAGE); /* Fails where there are no huge pages to avoid. */
     /* The caller's inheritable descriptors must not reach a sandbox. A nursery's were all chosen for it. */
     if (owner && close_others((int[]){CONTROL}, 1) < 0) die("close_range (Linux 5.14 or later is needed)");
+    /* Not every Python can ask posix_spawn for this. EPERM: it leads a session already. */
+    if (owner && setsid() < 0 && errno != EPERM) die("setsid");
     if (!owner && prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) < 0) die("prctl");
     if ((proc = open(proc_path, O_PATH | O_DIRECTORY | O_CLOEXEC)) < 0) die(proc_path);
     if (chdir("/") < 0) die("chdir");

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -55,3 +56,9 @@ def conda_program(program, package):
         subprocess.run([installer, "create", *flags, "--prefix", folder / "prefix", package], check=True)
 
     return cached(f"conda-{program}", package, make) / "prefix/bin" / program
+
+
+def conda_python_env(name, *requirements):
+    """As `python_env`, on conda's Python 3.12 and with what rollbox depends on."""
+    ours = tomllib.loads((SOURCE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+    return python_env(name, *requirements, *ours, python=conda_program("python3.12", "python=3.12"))

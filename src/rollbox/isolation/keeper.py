@@ -17,6 +17,7 @@ from rollbox.guest import wire
 from rollbox.guest.binaries import agent_path
 from rollbox.guest.connection import SetupFailed
 from rollbox.isolation.plan import Plan
+from rollbox.machine import syscalls
 
 _SPAWN, _RUN, _KILL, _LEASE, _FAREWELL = range(5)
 _ORDER = struct.Struct("<IIQI")
@@ -40,10 +41,10 @@ def memory_file(name: str, content: bytes) -> int:
     """A sealed file, which nothing that finds it through /proc can change."""
     import fcntl
 
-    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = syscalls.memfd(name)
     with open(fd, "wb", closefd=False) as file:
         file.write(content)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+    fcntl.fcntl(fd, syscalls.ADD_SEALS, syscalls.SEAL_CONTENT)
     return fd
 
 
@@ -209,7 +210,6 @@ class KeeperProcess(Keeper):
                     command,
                     {name: os.environ[name] for name in bus if name in os.environ},
                     file_actions=actions,
-                    setsid=True,
                     setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
                 )
         except OSError as error:
@@ -217,13 +217,13 @@ class KeeperProcess(Keeper):
             raise Unsupported(
                 f"cannot run {command[0]}: {error.strerror}. Fix: install rollbox where programs may be run"
             ) from None
-        self._pidfd = os.pidfd_open(self.pid)
+        self._pidfd = syscalls.pidfd_open(self.pid)
         super().__init__(ours)
 
     def abort(self) -> None:
         """For a keeper that has not answered yet, and so has nothing to clean up."""
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            syscalls.pidfd_signal(self._pidfd, signal.SIGKILL)
 
     async def stop(self) -> None:
         self.close()
@@ -231,6 +231,6 @@ class KeeperProcess(Keeper):
             return
         await readable(self._pidfd)
         with contextlib.suppress(ChildProcessError):  # The caller may reap all children, or ignore SIGCHLD.
-            os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+            os.waitid(syscalls.BY_PIDFD, self._pidfd, os.WEXITED)
         os.close(self._pidfd)
         self._pidfd = -1

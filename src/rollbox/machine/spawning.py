@@ -4,10 +4,12 @@ import contextlib
 import os
 from collections.abc import Sequence
 
+from rollbox.machine import syscalls
+
 
 def run_program(command: Sequence[str], stdin: int | None = None) -> tuple[int, str]:
     """Its exit code and its output. `subprocess` waits for pipes to close, which a forked child would hold open."""
-    with open(os.memfd_create("output"), "rb") as output:
+    with open(syscalls.memfd("output"), "rb") as output:
         actions = [] if stdin is None else [(os.POSIX_SPAWN_DUP2, stdin, 0)]
         actions += [(os.POSIX_SPAWN_DUP2, output.fileno(), fd) for fd in (1, 2)]
         pid, status = os.posix_spawn(command[0], [*command], os.environ, file_actions=actions), 0

@@ -61,7 +61,7 @@ code=r(int(r(10)))
 STDIO = (
     _JUDGE
     + """\
-with open(os.memfd_create("stdin"),"wb")as f:f.write(r());f.seek(0);os.dup2(f.fileno(),0)
+with open(os.open("/dev/shm",os.O_TMPFILE|os.O_RDWR),"wb")as f:f.write(r());f.seek(0);os.dup2(f.fileno(),0)
 del os,sys,resource,r,f
 exec(globals().pop("code").decode())
 """
