@@ -12,7 +12,7 @@ from rollbox.images.image import Image
 from rollbox.spec import GIB, KIB, MIB, Mount, MountMode, format_size, parse_size
 
 MAX_ARGUMENT = 128 * KIB - 1  # The kernel's limit on one argument or variable.
-MAX_COMMAND = MIB
+MAX_COMMAND = 1280 * KIB
 MAX_ENV = 512 * KIB
 MAX_SOURCE = 16 * MIB
 MAX_OUTPUT = 256 * MIB

@@ -26,7 +26,8 @@ _ETC = """
 """
 _DIRECTORIES = {
     **dict.fromkeys(
-        ("/dev", "/proc", "/sys", "/root", "/run", "/mnt", "/opt", "/home/user", "/var/log"), 0o755
+        ("/dev", "/proc", "/sys", "/root", "/run", "/mnt", "/opt", "/home/user", "/var/log", "/etc/skel"),
+        0o755,
     ),
     **dict.fromkeys(("/tmp", "/var/tmp"), 0o1777),
     WORKDIR: 0o777,
@@ -36,6 +37,7 @@ _FILES = {
     "nobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n",
     "/etc/group": "root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n",
     "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    "/etc/pam.d/other": "auth required pam_rootok.so\naccount required pam_permit.so\nsession required pam_permit.so\n",
     "/etc/pam.d/sudo": "auth required pam_permit.so\naccount required pam_permit.so\nsession required pam_permit.so\n",
 }
 

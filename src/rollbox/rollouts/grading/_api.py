@@ -38,7 +38,7 @@ def grade(
         )
     options = _options(timeout, memory, image, isolation, preload)
     items = _read(samples, problems)
-    return sync.run(_grade((host or _shared_host())._aio, items, options)) if items else []
+    return sync.run(_grade((host or shared_host())._aio, items, options)) if items else []
 
 
 async def agrade(
@@ -64,7 +64,7 @@ async def agrade(
     if host:
         return await _grade(host, items, options)
     # The shared host lives on the background loop, so it outlives a caller's `asyncio.run`.
-    shared, loop = await asyncio.to_thread(lambda: (_shared_host(), sync.run(_running_loop())))
+    shared, loop = await asyncio.to_thread(lambda: (shared_host(), sync.run(_running_loop())))
     return await asyncio.wrap_future(
         asyncio.run_coroutine_threadsafe(_grade(shared._aio, items, options), loop)
     )
@@ -96,7 +96,7 @@ async def _running_loop() -> asyncio.AbstractEventLoop:
     return asyncio.get_running_loop()
 
 
-def _shared_host() -> sync.Host:
+def shared_host() -> sync.Host:
     global _shared
     with _connecting:
         if _shared is None:

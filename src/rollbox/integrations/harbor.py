@@ -1,0 +1,155 @@
+"""An environment for Harbor: `harbor run --env rollbox.integrations.harbor:RollboxEnvironment`."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from rollbox.build import abuild_image
+from rollbox.client.aio import Host
+from rollbox.client.arguments import NetworkPolicy
+from rollbox.client.sandbox import Sandbox
+from rollbox.errors import SandboxClosed, Unsupported
+from rollbox.images.image import Image
+from rollbox.integrations._hosts import from_extra, shared_host
+from rollbox.spec import MIB
+
+with from_extra("harbor"):
+    from harbor.environments import definition
+    from harbor.environments.base import BaseEnvironment, ExecResult
+    from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
+
+__all__ = ["RollboxEnvironment"]
+
+_CAN = ("gpus", "disable_internet", "network_allowlist", "dynamic_network_policy")
+_CAN_ALLOW = ("hostnames", "wildcard_hostnames", "ipv4_addresses", "ipv4_cidrs")
+
+
+def _network(policy: Any) -> NetworkPolicy:
+    mode = policy.network_mode.value
+    return "outbound" if mode == "public" else (mode == "allowlist" and policy.allowed_hosts) or "none"
+
+
+class RollboxEnvironment(BaseEnvironment):
+    """`--ek isolation=firecracker` chooses the back end."""
+
+    def __init__(self, *arguments: Any, isolation: str = "auto", **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._isolation = isolation
+        self._resources = contextlib.AsyncExitStack()
+        self._started: Sandbox | None = None
+
+    @staticmethod
+    def type() -> str:
+        return "rollbox"
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        names = [*_CAN, *(f"network_allowlist_{kind}" for kind in _CAN_ALLOW)]
+        return EnvironmentCapabilities(**dict.fromkeys(names, True))
+
+    @classmethod
+    def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
+        return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True, fractional_cpus=True)
+
+    def _validate_definition(self) -> None:
+        image = self.task_env_config.docker_image
+        definition.require_agent_environment_definition(self.environment_dir, docker_image=image)
+        if (self.environment_dir / definition.COMPOSE_FILE_NAME).exists():
+            raise Unsupported(
+                f"{self.environment_dir} has a compose file, and rollbox runs one container for a task"
+            )
+
+    @property
+    def _box(self) -> Sandbox:
+        if not self._started:
+            raise SandboxClosed("the environment is not running")
+        return self._started
+
+    async def _image(self, host: Host, force_build: bool) -> Image | None:
+        name = self.task_env_config.docker_image
+        if not definition.should_use_prebuilt_docker_image(
+            self.environment_dir, docker_image=name, force_build=force_build
+        ):
+            return await abuild_image(
+                self.environment_dir, host=host, no_cache=force_build, log=self.logger.debug
+            )
+        return None if name == "host" else await host.images.get(name) or await host.images.pull(name)
+
+    async def start(self, force_build: bool) -> None:
+        memory, storage = self._effective_memory_mb, self._effective_storage_mb
+        host = await self._resources.enter_async_context(shared_host())
+        image = await self._image(host, force_build)
+        opening = host.sandbox(
+            image or "host",
+            isolation=self._isolation,
+            cpus=self._effective_cpus,
+            memory=memory and memory * MIB,
+            disk=storage and storage * MIB,
+            gpus=self._effective_gpus,
+            network=_network(self.network_policy),
+            env=self._startup_env(),
+            workdir=self.task_env_config.workdir,
+            sudo=True,
+        )
+        self._started = await self._resources.enter_async_context(opening)
+        if image and image.config.entrypoint:
+            # As under Docker, with the command that Harbor gives its containers.
+            command = [*image.config.entrypoint, "sh", "-c", "sleep infinity"]
+            await self._box.exec(["/bin/sh", "-c", '"$@" </dev/null >/dev/null 2>&1 &', "sh", *command])
+        await self.ensure_dirs(self._mount_targets(writable_only=True))
+        await self._upload_environment_dir_after_start()
+
+    async def stop(self, delete: bool) -> None:
+        self._started = None
+        await self._resources.aclose()
+
+    async def _apply_network_policy(self, network_policy: Any) -> None:
+        await self._box.set_network(_network(network_policy))
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        result = await self._box.exec(
+            ["bash", "-c", command],
+            cwd=cwd,
+            env=self._merge_env(env),
+            user=self._resolve_user(user),
+            timeout=timeout_sec,
+            max_output=64 * MIB,
+        )
+        if result.status == "timeout":
+            # The kind of error that Harbor's Docker environment raises.
+            raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
+        streams = {
+            "stdout": result.stdout.decode(errors="replace"),
+            "stderr": result.stderr.decode(errors="replace"),
+        }
+        if callback := self._output_callback():
+            for name in filter(streams.get, streams):
+                await callback(streams[name], name)
+        return ExecResult(**streams, return_code=result.exit_code)
+
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        await self._box.upload(source_path, target_path, user="root")
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        await self._box.upload(source_dir, target_dir, user="root")
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        await self._box.download(source_path, target_path, user="root")
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self._box.download(source_dir, target_dir, user="root")
+        # Harbor reads these files next, and a link would have it read the machine's instead.
+        for folder, folders, files in os.walk(target_dir):
+            for path in (Path(folder, name) for name in (*folders, *files)):
+                if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(
+                    os.path.realpath(target_dir)
+                ):
+                    path.unlink()

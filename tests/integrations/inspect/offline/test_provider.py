@@ -1,0 +1,76 @@
+"""Inspect's own checks of a provider, and whole evaluations."""
+
+import pytest
+from inspect_ai import Task, eval
+from inspect_ai.dataset import Sample
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
+from inspect_ai.scorer import includes
+from inspect_ai.solver import generate, solver, use_tools
+from inspect_ai.tool import bash
+from inspect_ai.util import sandbox
+from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+
+import rollbox
+from rollbox.integrations._inspect_config import read_config
+from rollbox.integrations.inspect import RollboxConfig, RollboxSandbox
+
+
+@pytest.fixture
+async def sandbox_env():
+    """Not root, whom the checks of permissions do not bind."""
+    config = RollboxConfig(user="user")
+    environments = await RollboxSandbox.sample_init("checks", config, {})
+    yield environments["default"]
+    await RollboxSandbox.sample_cleanup("checks", config, environments, False)
+
+
+def evaluate(tmp_path, steps, config, outputs=()):
+    for each in outputs:
+        each.usage = ModelUsage()
+    task = Task(
+        [Sample("go", target="done", files={"note": "given"})],
+        solver=steps,
+        scorer=includes(),
+        sandbox=("rollbox", config),
+    )
+    model = get_model("mockllm/model", custom_outputs=outputs, memoize=False)
+    [log] = eval(task, model=model, log_dir=str(tmp_path / "logs"), display="none", fail_on_error=False)
+    return log.samples[0]
+
+
+def test_a_model_uses_bash_in_a_sandbox_of_a_compose_file(tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM host\nWORKDIR /task\nCOPY Dockerfile built\n")
+    (tmp_path / "compose.yaml").write_text(
+        "services:\n  default:\n    build: .\n    init: true\n    command: tail -f /dev/null\n"
+        "    network_mode: none\n    mem_limit: 0.5gb\n    environment: [WHO=me]\n"
+    )
+    call = ModelOutput.for_tool_call("mockllm/model", "bash", {"command": "echo $PWD $WHO $(ls) $(cat note)"})
+    outputs = [call, ModelOutput.from_content("mockllm/model", "done")]
+    sample = evaluate(tmp_path, [use_tools(bash()), generate()], str(tmp_path / "compose.yaml"), outputs)
+    assert [each.text for each in sample.messages if each.role == "tool"] == ["/task me built note given\n"]
+    assert sample.scores["includes"].value == "C"
+
+
+def test_a_fault_is_an_error_of_the_sample_and_has_no_score(tmp_path):
+    @solver
+    def lose_the_sandbox():
+        async def solve(state, generate):
+            sandbox().as_type(RollboxSandbox).box._handle.cell.kill()
+            return state
+
+        return solve
+
+    outputs = [ModelOutput.for_tool_call("mockllm/model", "bash", {"command": "sleep 60"})]
+    sample = evaluate(tmp_path, [lose_the_sandbox(), use_tools(bash()), generate()], "host", outputs)
+    assert "the sandbox was lost" in sample.error.message
+    assert not sample.scores
+
+
+@pytest.mark.parametrize(
+    ("services", "cause"),
+    [("{a: {image: x}, b: {image: x}}", "one service"), ("{a: {image: x, privileged: true}}", "privileged")],
+)
+def test_what_a_compose_file_cannot_have_is_named(tmp_path, services, cause):
+    (tmp_path / "compose.yaml").write_text(f"services: {services}")
+    with pytest.raises(rollbox.Unsupported, match=cause):
+        read_config(str(tmp_path / "compose.yaml"))

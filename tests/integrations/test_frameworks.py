@@ -1,0 +1,103 @@
+"""Each adapter in its real framework, which has an environment of its own and no network."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import offline, tools
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+HERE = Path(__file__).parent
+CHECKOUT = HERE.parents[1]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(command, **variables):
+    env = tools.with_source() | {"HF_HUB_OFFLINE": "1"} | variables
+    done = offline.run(command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def test_inspect():
+    programs = tools.python_env("inspect", "inspect-ai==0.3.298", with_rollbox=True)
+    offline.run_folder(HERE / "inspect/offline", python=programs / "python", env=tools.with_source())
+
+
+def test_mini_swe_agents_batch_runner(host, tmp_path):
+    programs = tools.python_env("mini", "mini-swe-agent==2.4.6", with_rollbox=True)
+    (tmp_path / "data").mkdir()
+    with open(tmp_path / "data/test.jsonl", "w") as instances:
+        for name in ("one", "two"):
+            with host.sandbox() as box:
+                box.write("/testbed/name", name)
+                box.checkpoint(f"instance:{name}")
+            print(
+                json.dumps({"instance_id": name, "problem_statement": "", "image_name": f"instance:{name}"}),
+                file=instances,
+            )
+    commands = [
+        "echo left >&2; sleep 600",
+        "echo ' was here' >> name",
+        "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; cat name",
+    ]
+    replies = [
+        {"role": "assistant", "content": "", "extra": {"actions": [{"command": each}]}} for each in commands
+    ]
+    config = {
+        "model": {"model_class": "deterministic", "model_name": "scripted", "outputs": replies},
+        "environment": {"timeout": 3, "sandbox": {"network": "none"}},
+    }
+    (tmp_path / "scripted.yaml").write_text(json.dumps(config))
+    flags = ["--subset", tmp_path / "data", "--split", "test", "-w", 2, "-o", tmp_path / "out"]
+    flags += ["-c", "swebench.yaml", "-c", tmp_path / "scripted.yaml"]
+    run(
+        [programs / "python", "-m", "rollbox.integrations.mini_swe_agent", *flags],
+        HF_HOME=str(tmp_path / "hub"),
+        MSWEA_GLOBAL_CONFIG_DIR=str(tmp_path / "config"),
+    )
+    predictions = json.loads((tmp_path / "out/preds.json").read_text())
+    assert {name: each["model_patch"] for name, each in predictions.items()} == {
+        "one": "one was here\n",
+        "two": "two was here\n",
+    }
+    trajectory = (tmp_path / "out/one/one.traj.json").read_text()
+    assert "timed out after 3 seconds" in trajectory and "left\\n" in trajectory
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
+def test_harbor(tmp_path, agent, reward):
+    programs = tools.conda_python_env("harbor", "harbor==0.26.0")
+    for name in ("fix-median", "top-words", "status-server"):
+        shutil.copytree(CHECKOUT / "examples/tasks" / name, tmp_path / "tasks" / name)
+    flags = ["-p", tmp_path / "tasks", "-a", agent, "-o", tmp_path / "jobs", "-q", "-y"]
+    said = run(
+        [programs / "harbor", "run", "--env", "rollbox.integrations.harbor:RollboxEnvironment", *flags],
+        HARBOR_TELEMETRY="0",
+        HOME=str(tmp_path),
+    )
+    trials = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
+    assert [each["exception_info"] for each in trials] == [None] * 3, said
+    assert [{*each["verifier_result"]["rewards"].values()} for each in trials] == [{reward}] * 3
+
+
+@pytest.mark.long
+def test_verls_reward_manager():
+    programs = tools.python_env("verl", "verl==0.9.1", "torch==2.16.0", with_rollbox=True)
+    offline.run_folder(HERE / "verl/offline", python=programs / "python", env=tools.with_source())
+
+
+@pytest.mark.long
+def test_the_grpo_example(tmp_path):
+    python = tools.python_env("trl", "trl==1.20.0", "torch==2.16.0", with_rollbox=True) / "python"
+    fetch = f"snapshot_download({MODEL!r}, allow_patterns=['*.json', '*.txt', '*.safetensors'])"
+    subprocess.run([python, "-c", f"from huggingface_hub import snapshot_download; {fetch}"], check=True)
+    run([python, CHECKOUT / "examples/grpo.py", "--steps", 2, "--out", tmp_path])
+    steps = json.loads((tmp_path / "steps.json").read_text())
+    assert [0 < each["reward_seconds"] < each["seconds"] for each in steps] == [True, True]
+    assert any(0 < each["reward"] < 1 for each in steps)

@@ -1,0 +1,59 @@
+"""The reward functions, called as their trainers call them. test_frameworks.py runs them in those trainers."""
+
+import json
+
+import numpy
+import pytest
+
+import rollbox
+from rollbox.integrations import trl, verl
+
+RIGHT, WRONG = "    return len(string)", "    return 0"
+TASK = "HumanEval/23"
+DOUBLE = "```python\nprint(2 * int(input()))\n```"
+
+
+def test_trl_takes_text_or_messages(host):
+    reply = [{"role": "assistant", "content": "```python\ndef strlen(string):\n    return len(string)\n```"}]
+    reward = trl.CodeReward(host=host, timeout=30)
+    assert reward(prompts=[""] * 3, completions=[RIGHT, WRONG, reply], task_id=[TASK] * 3) == [1, 0, 1]
+    with pytest.raises(rollbox.InvalidInput, match="no column 'task_id'"):
+        reward(completions=[RIGHT])
+
+
+@pytest.mark.parametrize(("rule", "given"), [("neutral", 0.5), (-1, -1)])
+def test_a_sample_that_cannot_be_graded_follows_the_rule(host, rule, given):
+    batch = {"completions": [RIGHT, WRONG, "x" * (5 << 20), RIGHT], "task_id": [TASK] * 3 + ["HumanEval/0"]}
+    with pytest.warns(UserWarning, match="1 of 4 samples could not be graded"):
+        assert trl.CodeReward(host=host, timeout=30, on_error=rule)(**batch) == [1, 0, given, 0]
+
+
+def test_it_raises_if_told_to_or_if_nothing_was_graded(host):
+    with pytest.raises(rollbox.Fault, match="unknown task id"):
+        trl.CodeReward(host=host, on_error="raise")(completions=[RIGHT] * 2, task_id=[TASK, "none"])
+    with pytest.raises(rollbox.Fault, match="1 of 1"):
+        trl.CodeReward(host=host)(completions=[RIGHT], task_id=["none"])
+    with pytest.raises(rollbox.InvalidInput, match="on_error"):
+        trl.CodeReward(on_error="zero")
+
+
+def test_verl_takes_each_kind_of_ground_truth(host):
+    def score(reply, truth, **options):
+        return verl.compute_score("code", reply, truth, {}, host=host, timeout=30, **options)["score"]
+
+    assert score(DOUBLE, json.dumps({"inputs": ["2\n"], "outputs": ["4\n"]})) == 1
+    assert (
+        score(DOUBLE, {"inputs": numpy.array(["2\n"]), "outputs": numpy.array(["5\n"]), "fn_name": None}) == 0
+    )
+    assert score("```python\ndef f(): return 1\n```", {"assert_case": ["assert f() == 1"]}) == 1
+    assert score(RIGHT, TASK, problems="humaneval", reward_router_address="unused") == 1
+    with pytest.raises(rollbox.InvalidInput, match="give problems="):
+        score(RIGHT, TASK)
+    with pytest.raises(rollbox.Fault, match="no tests"):
+        score(DOUBLE, {"inputs": [], "outputs": []})
+
+
+@pytest.mark.parametrize(("module", "extra"), [("inspect", "inspect"), ("mini_swe_agent", "mini-swe-agent")])
+def test_a_missing_extra_names_the_install_command(module, extra):
+    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
+        __import__(f"rollbox.integrations.{module}")
