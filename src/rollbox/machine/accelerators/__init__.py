@@ -1,0 +1,1 @@
+"""GPUs and other accelerators. Nothing here is imported until a device is asked for, or about."""

@@ -1,0 +1,151 @@
+"""The MPS daemon of one GPU. Every engine of the machine uses the same, and it runs while any has a share there.
+
+Each GPU has its own, so that a fault on one leaves the others' clients alone.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import math
+import os
+import shutil
+import sys
+import time
+import zlib
+from collections.abc import Callable
+
+from rollbox.errors import Unsupported
+from rollbox.machine.accelerators import libraries, nvidia, programs
+from rollbox.machine.attachment import Bind
+
+CONTROL = "nvidia-cuda-mps-control"
+_PIPE = f"{nvidia.PLACE}/mps"
+_LEAST_PERCENT = 10
+_POLL_SECONDS = 0.02
+
+_locks: set[int] = set()
+
+
+def _drop_locks_in_child() -> None:
+    """A forked child of the caller would otherwise keep a daemon running."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_drop_locks_in_child)
+
+
+def _try_lock(path: str, mode: int) -> int | None:
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        return None
+    _locks.add(fd)
+    return fd
+
+
+def unlock(fd: int) -> None:
+    _locks.discard(fd)
+    os.close(fd)
+
+
+def client_env(share_mib: int, usable_mib: int, overcommit: float) -> dict[str, str]:
+    """The client sees one GPU, so it is number 0. An entry for any other would make CUDA drop the cap."""
+    percent = min(max(math.ceil(100 * overcommit * share_mib / usable_mib), _LEAST_PERCENT), 100)
+    return {
+        "CUDA_MPS_PIPE_DIRECTORY": _PIPE,
+        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={share_mib}M",
+        "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(percent),
+    }
+
+
+class Daemon:
+    def __init__(self, place: str, uuid: str, root: str, timeout: float) -> None:
+        # Short, since the paths of its sockets must fit in 108 bytes.
+        self.folder = f"{place}/mps-{zlib.crc32(uuid.encode()):08x}"
+        self.binds = (Bind(f"{self.folder}/pipe", _PIPE, True), Bind(f"{self.folder}/shm", "/dev/shm", True))
+        self._uuid = uuid
+        self._root = root
+        self._timeout = timeout
+        self._users = f"{self.folder}.users"
+
+    def _environment(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")} | {
+            "CUDA_VISIBLE_DEVICES": self._uuid,
+            "CUDA_MPS_PIPE_DIRECTORY": f"{self.folder}/pipe",
+            "CUDA_MPS_LOG_DIRECTORY": f"{self.folder}/log",
+        }
+
+    async def _ask(self, command: str) -> tuple[int, str]:
+        program = libraries.program(CONTROL, self._root) or CONTROL
+        return await programs.run([program], self._environment(), self._timeout, f"{command}\n")
+
+    def _down(self, cause: str) -> Unsupported:
+        return Unsupported(
+            f"the MPS daemon is down ({' '.join(cause.split())[:300] or 'it gave no reason'}), and without it a "
+            f"share would run uncapped. Fix: install the driver's {CONTROL}, see that it starts, or ask for gpus="
+        )
+
+    async def _lock(self, path: str, mode: int) -> int:
+        deadline = time.monotonic() + 2 * self._timeout
+        while (fd := _try_lock(path, mode)) is None:
+            if time.monotonic() > deadline:
+                raise self._down("another engine has not finished starting or ending it")
+            await asyncio.sleep(_POLL_SECONDS)
+        return fd
+
+    async def join(self) -> int:
+        """Starts it if it does not answer. It runs until the result is given to `unlock`."""
+        if not (program := libraries.program(CONTROL, self._root)):
+            raise self._down(f"{CONTROL} is not on PATH")
+        with contextlib.ExitStack() as undo:
+            undo.callback(unlock, membership := await self._lock(self._users, fcntl.LOCK_SH))
+            if not await self._answers():
+                with contextlib.ExitStack() as starting:
+                    starting.callback(unlock, await self._lock(f"{self.folder}.start", fcntl.LOCK_EX))
+                    if not await self._answers():
+                        await self._start(program)
+            undo.pop_all()
+        return membership
+
+    async def _answers(self) -> bool:
+        return os.path.exists(self.folder) and (await self._ask("get_server_list"))[0] == 0
+
+    async def _start(self, program: str) -> None:
+        script = os.path.join(os.path.dirname(__file__), "mps_main.py")
+        command = [sys.executable, "-I", "-S", script, program, self.folder, self._users]
+        code, said = await programs.run(command, self._environment(), self._timeout)
+        # It may go into the background before it listens.
+        for pause in () if code else (0, 0.05, 0.25, 1):
+            await asyncio.sleep(pause)
+            code, said = await self._ask("get_server_list")
+            if code in (0, 124):
+                break
+        if code:
+            raise self._down(said)
+
+    async def end_if_unused(self, is_used: Callable[[], bool]) -> None:
+        """Returns when it has gone, which gives back the memory of its server, or once `is_used`."""
+        deadline = time.monotonic() + 2 * self._timeout
+        while os.path.exists(self.folder) and not is_used() and time.monotonic() < deadline:
+            if (fd := _try_lock(self._users, fcntl.LOCK_EX)) is None:
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            try:
+                await self._ask("quit")
+                await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+            finally:
+                unlock(fd)
+            return
+
+    async def terminate(self, chosen: Callable[[int], bool]) -> None:
+        """Lets these clients' work on the GPU end. Killing one before that can fault all the others."""
+        for server in _numbers(await self._ask("get_server_list")):
+            for client in filter(chosen, _numbers(await self._ask(f"get_client_list {server}"))):
+                await self._ask(f"terminate_client {server} {client}")
+
+
+def _numbers(answer: tuple[int, str]) -> list[int]:
+    return [] if answer[0] else [int(line) for line in answer[1].splitlines() if line.strip().isdecimal()]

@@ -1,0 +1,50 @@
+"""Runs the driver's programs, any of which may hang, without forking the caller or blocking its loop."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Mapping, Sequence
+
+
+class Child:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], stdin: int, output: int) -> None:
+        actions = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate((stdin, output, output))]
+        pid = os.posix_spawn(command[0], [*command], env, file_actions=actions, setsid=True)
+        self._pidfd = os.pidfd_open(pid)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._pidfd, self._reap)
+        self.ended: asyncio.Future[int] = self._loop.create_future()
+
+    def _reap(self) -> None:
+        self._loop.remove_reader(self._pidfd)
+        code = 0
+        with contextlib.suppress(ChildProcessError):  # The caller may ignore SIGCHLD.
+            if status := os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED):
+                code = status.si_status
+        os.close(self._pidfd)
+        self.ended.set_result(code)
+
+    def kill(self) -> None:
+        if not self.ended.done():
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+
+async def run(
+    command: Sequence[str], env: Mapping[str, str], timeout: float, stdin: str = ""
+) -> tuple[int, str]:
+    """Its exit code and its output. One that cannot be run, or that hangs, has failed."""
+    with open(os.memfd_create("input"), "rb") as source, open(os.memfd_create("output"), "rb") as output:
+        os.pwrite(source.fileno(), stdin.encode(), 0)
+        try:
+            child = Child(command, env, source.fileno(), output.fileno())
+        except OSError as error:
+            return 127, f"cannot run {command[0]}: {error.strerror}"
+        try:
+            await asyncio.wait([child.ended], timeout=timeout)
+        finally:
+            child.kill()
+        if not child.ended.done():
+            return 124, f"it did not answer within {timeout:g} s"
+        return child.ended.result(), os.pread(output.fileno(), 1 << 16, 0).decode(errors="replace").strip()

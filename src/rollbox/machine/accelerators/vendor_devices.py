@@ -1,0 +1,46 @@
+"""Finds the devices of a row of the vendor table, such as Inferentia and Trainium, and attaches them."""
+
+import os
+from pathlib import Path
+
+from rollbox.machine.accelerators import pci
+from rollbox.machine.accelerators.files import attribute
+from rollbox.machine.accelerators.packing import Picks
+from rollbox.machine.attachment import Attachment, Bind
+from rollbox.machine.vendors import Vendor
+from rollbox.spec import NeuronDevice, Problem
+
+
+def discover(vendor: Vendor, root: str) -> tuple[list[NeuronDevice], list[Problem]]:
+    classed = Path(root, "sys/class", vendor.sysfs_class)
+    names = {path.name for folder in (classed, Path(root, "dev")) for path in folder.glob(f"{vendor.prefix}*")}
+    numbers = sorted(int(rest) for name in names if (rest := name.removeprefix(vendor.prefix)).isdecimal())
+    devices, losses = [], []
+    fix = f"look in dmesg, and load the {vendor.title} driver again"
+    for index in numbers:
+        name = f"{vendor.prefix}{index}"
+        if not Path(root, "dev", name).exists():
+            # A container is shown the whole class, and only the nodes that it was granted.
+            if vendor.variable not in os.environ:
+                losses.append(Problem(f"{vendor.kind}-missing", f"/dev/{name} is missing", fix, name))
+            continue
+        cores = int(text) if (text := attribute(classed, name, "core_count")).isdecimal() else 0
+        if not cores:
+            cause = f"{name} can only be given whole: its core_count cannot be read"
+            losses.append(Problem(f"{vendor.kind}-cores-unknown", cause, fix, name))
+        model = attribute(classed, name, "info/architecture/device_name")
+        devices.append(NeuronDevice(name, index, cores, model, pci.numa_node(classed / name / "device")))
+    bus = [each for each in pci.of_vendor(root, vendor.pci_vendor) if each.device in vendor.pci_devices]
+    for each in sorted(bus, key=lambda each: not each.driver)[len(numbers) :]:
+        cause = f"the PCI bus has {len(bus)} {vendor.title} devices, and the driver shows {len(numbers)}"
+        losses.append(Problem(f"{vendor.kind}-missing", cause, fix, each.address))
+    return devices, losses
+
+
+def attachment(vendor: Vendor, root: str, picks: Picks) -> Attachment:
+    env = {vendor.variable: ",".join(str(unit.index) for unit, _ in picks)}
+    if cores := picks[0][1].cores:
+        # The runtime counts cores from the first device that it can see.
+        env[vendor.cores_variable] = f"{cores[0]}-{cores[-1]}" if len(cores) > 1 else str(cores[0])
+    nodes = (Bind(os.path.realpath(Path(root, "dev", unit.id)), f"/dev/{unit.id}") for unit, _ in picks)
+    return Attachment(nodes=tuple(nodes), env=tuple(env.items()))

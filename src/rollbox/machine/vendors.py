@@ -1,0 +1,36 @@
+"""Accelerators that come with an OCI runtime of their own. Another vendor is one more row."""
+
+from msgspec import Struct
+
+
+class Vendor(Struct, frozen=True):
+    kind: str
+    """Also the name of the setting that turns it on, and of the capability."""
+    title: str
+    variable: str
+    """A sandbox that sets it gets the devices that it lists, and runs under `runtime`."""
+    cores_variable: str
+    runtime: str
+    package: str
+    sysfs_class: str
+    prefix: str
+    """Of its nodes in /dev, and of its entries in that class."""
+    pci_vendor: int
+    pci_devices: tuple[int, ...]
+
+
+VENDORS = (
+    Vendor(
+        kind="neuron",
+        title="Neuron",
+        variable="AWS_NEURON_VISIBLE_DEVICES",
+        cores_variable="NEURON_RT_VISIBLE_CORES",
+        runtime="neuron",
+        package="aws-neuronx-oci-hook",
+        sysfs_class="neuron_device",
+        prefix="neuron",
+        pci_vendor=0x1D0F,
+        pci_devices=(0x7064, 0x7065, 0x7066, 0x7067, 0x7164, 0x7264, 0x7364),
+    ),
+)
+VARIABLES = frozenset(vendor.variable for vendor in VENDORS)
