@@ -63,6 +63,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     queue_timeout: Annotated[float, Meta(ge=0, le=1e8)] = 600.0
     strict_devices: bool = False
     device_root: str = "/"
+    gpu_inventory: str = ""
     driver_timeout: Annotated[float, Meta(gt=0, le=3600)] = 20.0
     gpu_context_memory: int = 512 * MIB
     gpu_compute_overcommit: Annotated[float, Meta(ge=1, le=100)] = 2.0

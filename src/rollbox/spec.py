@@ -85,12 +85,14 @@ class FileInfo(Struct, frozen=True):
     target: str | None = None
 
 
-class Problem(Struct, frozen=True):
+class Problem(Struct, frozen=True, omit_defaults=True):
     """Something that this machine gives in a weaker form, or not at all."""
 
     name: str
     cause: str
     fix: str
+    device: str = ""
+    """The accelerator that is lost, wholly or in part."""
 
     def __str__(self) -> str:
         return f"{self.cause}. Fix: {self.fix}"

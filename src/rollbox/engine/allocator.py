@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -15,6 +16,9 @@ from rollbox.machine.topology import Topology
 from rollbox.settings import Settings
 from rollbox.spec import MIB, Placement, Policy, format_size
 
+if TYPE_CHECKING:
+    from rollbox.engine.devices_holding import Holding
+
 _NO_NODE = -1
 _START_COST = 2 * MIB
 
@@ -26,6 +30,7 @@ class Grant(Struct, frozen=True):
     claim: frozenset[int]
     memory: int
     """Reserved bytes: 0 under a policy that overcommits."""
+    devices: "Holding | None" = None
 
     @property
     def exclusive(self) -> bool:
@@ -85,15 +90,30 @@ class Allocator:
         """Whether there is room for one more, leaving cores aside."""
         return self.count < self._settings.max_sandboxes and self.has_room(reserved_memory)
 
-    def allocate(self, policy: Policy, cpus: float, memory: int) -> Grant | None:
+    def _near(self, node: int, policy: Policy, vcpus: int, memory: int) -> list[int] | None:
+        """A device's NUMA node, unless the sandbox could never be placed there."""
+        nodes = [each.memory_node for each in self._topology.nodes if each.id == node]
+        sizes = [each.memory or memory for each in self._topology.nodes if each.id in nodes]
+        if not sizes or (policy in EXCLUSIVE and memory > sizes[0]):
+            return None
+        return nodes if place(self._topology, policy, vcpus, reserved=self.reserved, nodes=nodes) else None
+
+    def allocate(self, policy: Policy, cpus: float, memory: int, node: int | None = None) -> Grant | None:
         vcpus = math.ceil(cpus)
+        near = None if node is None else self._near(node, policy, vcpus, memory)
         if self.count >= self._settings.max_sandboxes:
             return None
         if policy in EXCLUSIVE:
-            slot = self._claim(policy, vcpus, memory)
+            slot = self._claim(policy, vcpus, memory, near)
         elif self.has_room():
             slot = place(
-                self._topology, policy, vcpus, reserved=self.reserved, taken=self.taken, load=self._load
+                self._topology,
+                policy,
+                vcpus,
+                reserved=self.reserved,
+                taken=self.taken,
+                load=self._load,
+                nodes=near,
             )
         else:
             slot = None
@@ -106,7 +126,7 @@ class Allocator:
         self._load[_node_of(slot.placement)] += vcpus
         return Grant(slot.placement, vcpus, policy, slot.claim, memory if policy in EXCLUSIVE else 0)
 
-    def _claim(self, policy: Policy, vcpus: int, memory: int) -> Slot | None:
+    def _claim(self, policy: Policy, vcpus: int, memory: int, near: list[int] | None) -> Slot | None:
         record = self._ledger.record
         with self._ledger.locked():
             self._update(self._ledger.others())
@@ -125,7 +145,7 @@ class Allocator:
                 reserved=self.reserved,
                 taken=self.taken,
                 load=self._load,
-                nodes=None if too_large else nodes,
+                nodes=None if too_large else [node for node in nodes if not near or node in near],
             )
             if slot and too_large:
                 slot = Slot(Placement(None, slot.placement.cpus, slot.placement.vmm_cpus), slot.claim)

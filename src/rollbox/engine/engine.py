@@ -24,6 +24,7 @@ from rollbox.images.image import Image, ImageConfig
 from rollbox.isolation import host_mounts
 from rollbox.isolation.backend import Shape
 from rollbox.machine.placement import EXCLUSIVE
+from rollbox.machine.vendors import VARIABLES
 from rollbox.settings import Settings
 from rollbox.spec import MIB, HostInfo, Policy, format_size
 
@@ -54,7 +55,14 @@ class Engine:
                 machine = await open_machine(settings, stack)
             except OSError as error:
                 raise Fault(f"cannot start the engine: {error}") from error
-            return cls(settings, machine, stack.pop_all())
+            engine = cls(settings, machine, stack.pop_all())
+        if settings.strict_devices:
+            try:
+                await engine.launcher.devices().refuse_losses()
+            except BaseException:
+                await engine.close()
+                raise
+        return engine
 
     def _plan(self, request: SandboxRequest, image: Resolved) -> tuple[Shape, Policy]:
         settings = self._settings
@@ -63,10 +71,6 @@ class Engine:
         isolation = settings.isolation if request.isolation == "auto" else request.isolation
         if isolation not in (self._machine.backend.name, "firecracker", "auto"):
             raise Unsupported(f"isolation {isolation!r} is not available. Fix: use container or firecracker")
-        if request.gpus or request.gpu_memory or request.neuron_devices or request.neuron_cores:
-            raise Unsupported(
-                "this version of rollbox gives a sandbox no GPU. Fix: leave out gpus= and gpu_memory="
-            )
         policy = settings.policy
         if request.reserve:
             usual: Policy = policy if policy in EXCLUSIVE else "thread"
@@ -102,6 +106,8 @@ class Engine:
     async def create(self, request: SandboxRequest) -> Instance:
         image = await self.catalog.resolve(request.image)
         try:
+            if request.wants_devices:
+                request = self.launcher.devices().route(request)
             return await self._create(request, image, *self._plan(request, image))
         except RollboxError as error:
             refusals, kind = self._services.counts.refusals, type(error).__name__
@@ -124,6 +130,12 @@ class Engine:
             ttl=request.ttl or inherited.ttl,
             network=inherited.network if request.network is None else request.network,
         )
+        if not VARIABLES.isdisjoint(request.env):
+            raise InvalidInput(
+                "a fork has the kind of devices that its parent has: its env cannot ask for others"
+            )
+        if parent.devices:
+            self.launcher.devices().check_forks(parent.devices.wish, request.count)
         with contextlib.ExitStack() as stack:
             if parent.vm:
                 self.catalog.retain((image := parent.image).root)
@@ -154,6 +166,7 @@ class Engine:
             info = SandboxInfo(
                 (self.id_prefix + os.urandom(10).hex())[:20], request.image, shape.isolation, instance.grant.placement,
                 shape.cpus, shape.memory, workdir, request.labels, queue_wait=waited,
+                devices=instance.devices.info if instance.devices else (),
             )  # fmt: skip
             instance.assign(info, request, image)
             if workdir != image.workdir:
@@ -170,7 +183,7 @@ class Engine:
             discard(launch)
             raise
         if request.ttl:
-            instance.cell.lease(request.ttl)
+            await instance.renew(request.ttl)
         self.launcher.assigned[info.id] = instance
         counts.starts.add(time.monotonic() - asked)
         return instance
@@ -185,6 +198,8 @@ class Engine:
             )
         image = await self.catalog.resolve(request.image)
         try:
+            if request.wants_devices:
+                raise InvalidInput("sandboxes with a device cannot be pooled")
             shape, policy = self._plan(request, image)
             if not can_pool(shape, policy):
                 raise InvalidInput("sandboxes with reserved cores, mounts, a disk or Docker cannot be pooled")
@@ -213,7 +228,8 @@ class Engine:
     async def info(self, devices: bool = True) -> HostInfo:
         if self._closing:
             raise SandboxClosed("the host is closed")
-        return await census.host_info(self._settings, self._machine, self.launcher)
+        info = await census.host_info(self._settings, self._machine, self.launcher)
+        return await self.launcher.devices().describe(info) if devices else info
 
     async def close(self) -> None:
         if os.getpid() != self._services.pid:

@@ -33,6 +33,8 @@ _ANSWER_SECONDS = 60.0
 # The agent may excuse nine timeouts of waiting for a CPU.
 _LONGEST_EXCUSE = 10
 
+_LEASE_ENDED = "the sandbox's lease ended. Give a longer ttl, or call renew()"
+
 _mask = lru_cache(maxsize=256)(wire.bit_mask)
 
 
@@ -72,7 +74,7 @@ def _outcome(job: Job) -> str:
     """For counting only. `Instance.status` also asks the kernel whose memory ran out."""
     if not (ending := job.ending):
         return "closed" if isinstance(job.error, SandboxClosed) else "fault"
-    if ending.flags & wire.OOM_KILL and ending.wait_status:
+    if ending.flags & (wire.OOM_KILL | wire.GPU_OOM) and ending.wait_status:
         return "oom"
     return "timeout" if ending.flags & wire.TIMED_OUT else "killed" if ending.signal else "exited"
 
@@ -97,6 +99,7 @@ class Instance:
         self.vm = cast(VirtualMachine, cell) if shape.isolation == "firecracker" else None
         self.shape = shape
         self.grant = grant
+        self.devices = grant.devices
         self.error: RollboxError | None = None
         self.guest = Guest(self._on_break)
         self.env: dict[str, str] = {}
@@ -160,7 +163,7 @@ class Instance:
         if fault := death.result().fault:
             self._fail(fault)
         elif death.result().expired:
-            self._fail(SandboxClosed("the sandbox's lease ended. Give a longer ttl, or call renew()"))
+            self._fail(SandboxClosed(_LEASE_ENDED))
         else:
             status = death.result().wait_status
             cause = (
@@ -182,7 +185,10 @@ class Instance:
 
     def kill(self, error: RollboxError | None = None) -> None:
         if not self.error:
-            self.cell.kill()
+            if self.devices:
+                self.devices.stop(self.cell.kill)
+            else:
+                self.cell.kill()
             self._fail(error or SandboxClosed("the sandbox is closed"))
 
     async def close(self) -> None:
@@ -190,11 +196,13 @@ class Instance:
             return
         self.kill()
         await asyncio.shield(self.cell.death)
+        if self.devices:
+            await self.devices.release()
 
     async def renew(self, ttl: float | None) -> None:
         if self.error:
             raise self.error
-        self.cell.lease(ttl)
+        self.cell.lease(self.devices.lease(ttl, SandboxClosed(_LEASE_ENDED)) if self.devices else ttl)
 
     @contextlib.contextmanager
     def _alive(self) -> Iterator[None]:
@@ -292,6 +300,10 @@ class Instance:
         return await self._services.copier.checkpoint(self, config, name)
 
     def _environment(self, request: JobRequest, warm: bool) -> bytes:
+        if self.devices:
+            return _pack_env(
+                self.devices.environment(dict(self.shape.root.env), self.env | (request.env or {}))
+            )
         if warm:  # It has the image's variables already.
             return _pack_env(self.env | request.env if request.env else self.env)
         if request.env:
@@ -333,7 +345,10 @@ class Instance:
                 request.flags, request.timeout, request.max_output, request.size_or_port,
                 b"" if self.vm else _mask(cpus), width, request.source,
             )  # fmt: skip
-            job = self.guest.start(command, request.whole_input, direct=direct and not self.vm)
+            sent = self.devices.soften(command) if self.devices else command
+            job = self.guest.start(sent, request.whole_input, direct=direct and not self.vm)
+            if self.devices:
+                self.devices.guard(job, command)
         except BaseException:
             if turn:
                 services.turns.give_back(turn)
@@ -346,6 +361,8 @@ class Instance:
         return job
 
     def _on_job_end(self, job: Job) -> None:
+        if self.devices:
+            self.devices.conclude(job)
         if turn := self._services.running.pop(job).turn:
             self._services.turns.give_back(turn)
         if job.command.kind <= wire.JOB_PYTHON:
@@ -368,6 +385,8 @@ class Instance:
                 )
             if ending.flags & wire.OOM_KILL and ending.wait_status:
                 return "oom"
+        if ending.flags & wire.GPU_OOM and ending.wait_status:
+            return "oom"
         if ending.flags & wire.TIMED_OUT:
             return "timeout"
         return "killed" if ending.signal else "exited"

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import resource
 import time
 from typing import TYPE_CHECKING
+
+from msgspec import structs
 
 from rollbox.engine.allocator import Grant
 from rollbox.engine.catalog import Catalog
@@ -22,6 +25,8 @@ from rollbox.settings import Settings
 from rollbox.spec import Policy, Usage
 
 if TYPE_CHECKING:
+    from rollbox.engine.devices import Devices
+    from rollbox.engine.devices_wants import Wish
     from rollbox.isolation.firecracker.backend import FirecrackerBackend
 
 _TICK_SECONDS = 0.5
@@ -37,6 +42,7 @@ class Launcher:
         self._catalog = catalog
         self._loop = asyncio.get_running_loop()
         self._microvms: FirecrackerBackend | None = None
+        self._devices: Devices | None = None
         self.queue: FairQueue[Grant] = FairQueue(settings.queue_size)
         self.pools = Pools(settings.pool, settings.pool_budget, self._launch_spare, self._catalog)
         self._launches: set[Launch] = set()
@@ -54,11 +60,44 @@ class Launcher:
     async def obtain(self, shape: Shape, policy: Policy, request: SandboxRequest) -> Launch:
         """From a pool, or after any wait in the queue. It may still be starting."""
         counts = self._services.counts
+        if request.wants_devices:
+            counts.pool_misses += 1
+            return await self._with_devices(shape, policy, request)
         if can_pool(shape, policy) and not self.queue.holds(False) and (launch := self.pools.take(shape)):
             counts.pool_hits += 1
             return launch
         counts.pool_misses += 1
         return self._launch(shape, await self._admit(shape, policy, request))
+
+    def devices(self) -> "Devices":
+        """Made on first use, so that a sandbox without devices pays nothing for them."""
+        if not self._devices:
+            from rollbox.engine.devices import Devices
+
+            self._devices = Devices(self._settings, self._machine.ledger, self.queue.serve)
+        return self._devices
+
+    async def _with_devices(self, shape: Shape, policy: Policy, request: SandboxRequest) -> Launch:
+        """While it waits for the driver it does not count as starting, so it holds up no other sandbox."""
+        while not self._closing:
+            wish, attachment = await self.devices().wish(request), None
+            if self._closing:
+                break
+            grant = await self._admit(shape, policy, request, wish)
+            self._granted -= 1
+            assert grant.devices
+            try:
+                self.queue.serve()
+                attachment = await grant.devices.prepare(on_host=shape.root.on_host)
+            except (RollboxError, OSError) as error:
+                raise self.explain(error) from None
+            finally:
+                if not attachment:
+                    self._release(grant)
+            if attachment:
+                self._granted += 1
+                return self._launch(structs.replace(shape, devices=attachment), grant)
+        raise SandboxClosed("the host is closed")
 
     def microvms(self) -> "FirecrackerBackend":
         """Made on first use, so that containers pay nothing for it."""
@@ -75,7 +114,9 @@ class Launcher:
         # One that had just died has not let go of its image until its death's callbacks have run.
         await asyncio.sleep(0)
 
-    async def _admit(self, shape: Shape, policy: Policy, request: SandboxRequest) -> Grant:
+    async def _admit(
+        self, shape: Shape, policy: Policy, request: SandboxRequest, wish: "Wish | None" = None
+    ) -> Grant:
         machine, exclusive = self._machine, policy in EXCLUSIVE
         patient_until = time.monotonic() + self._settings.cpu_hold
 
@@ -90,16 +131,22 @@ class Launcher:
                 and machine.gauges.cpu_saturated()
             ):
                 return None
-            if grant := machine.allocator.allocate(policy, shape.cpus, shape.memory):
+            if wish:
+                allocate = functools.partial(machine.allocator.allocate, policy, shape.cpus, shape.memory)
+                grant = self.devices().reserve(wish, allocate)
+            else:
+                grant = machine.allocator.allocate(policy, shape.cpus, shape.memory)
+            if grant:
                 self._granted += 1
             elif not machine.allocator.could_hold(shape.memory if exclusive else 0):
                 self.pools.yield_one()  # A pooled sandbox holds memory and a place, but no core.
             return grant
 
-        if not self.queue.holds(exclusive) and (grant := attempt()):
+        line = wish.line if wish else exclusive
+        if not self.queue.holds(line) and (grant := attempt()):
             return grant
         tenant = request.tenant or request.labels.get("tenant", "")
-        waiting = self.queue.add(exclusive, tenant, attempt, request.share)
+        waiting = self.queue.add(line, tenant, attempt, request.share)
         self._poll_queue()
         try:
             async with asyncio.timeout(self._settings.queue_timeout):
@@ -109,7 +156,13 @@ class Launcher:
                 self._granted -= 1
                 self._release(waiting.result())
             if isinstance(error, TimeoutError):
-                wanted = "free cores and memory" if exclusive else "room"
+                wanted = (
+                    "free device with room beside it"
+                    if wish
+                    else "free cores and memory"
+                    if exclusive
+                    else "room"
+                )
                 raise Busy(
                     f"the host had no {wanted} within {self._settings.queue_timeout:g} s (queue_timeout)"
                 ) from None
@@ -163,6 +216,8 @@ class Launcher:
                 self._reserved.add(instance)
             cell.death.add_done_callback(lambda _: self._forget(instance))
             await instance.connect(channel)
+            if grant.devices:
+                await grant.devices.adopt(instance)
             if self._closing:  # It came too late to be ended with the others.
                 raise SandboxClosed("the host is closed")
             if shape.origin:
@@ -205,6 +260,8 @@ class Launcher:
         for root in launched.roots if launched else ():
             self._catalog.release(root)
         self._machine.allocator.release(grant)
+        if grant.devices:
+            grant.devices.release()
         self.queue.serve()
 
     def _tick(self) -> None:
@@ -235,12 +292,16 @@ class Launcher:
         self._machine.turns.refuse(error)
         for instance in list(self.instances):
             instance.kill(error)
+        if self._devices:
+            await self._devices.stopped()
         if self._microvms:
             await self._microvms.close()
         await self._machine.backend.close()
         await asyncio.gather(
             *self._launches, *(each.cell.death for each in self.instances), return_exceptions=True
         )
+        if self._devices:
+            await self._devices.close()
 
 
 def can_pool(shape: Shape, policy: Policy) -> bool:

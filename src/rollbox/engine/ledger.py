@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from rollbox.errors import Unsupported
+from rollbox.machine.booking import Booking
 
 VERSION = 1
 
@@ -28,6 +29,7 @@ class Record(Struct):
     """How much of it the sandboxes have not touched yet."""
     cgroups: list[str] = []
     folders: list[str] = []
+    devices: dict[str, Booking] = {}
 
 
 def default_runtime_dir() -> str:

@@ -42,6 +42,7 @@ class Machine(Struct, frozen=True):
     allocator: Allocator
     turns: Turns
     backend: ContainerBackend
+    ledger: Ledger
 
 
 def _disk_dir(settings: Settings) -> str:
@@ -104,7 +105,7 @@ async def open_machine(settings: Settings, stack: contextlib.AsyncExitStack) -> 
     _lock_fds.add(turns.fd)
     stack.callback(os.close, turns.fd)
     stack.callback(_lock_fds.discard, turns.fd)
-    return Machine(topology, cpus, gauges, allocator, turns, backend)
+    return Machine(topology, cpus, gauges, allocator, turns, backend, ledger)
 
 
 def _close_ledger(ledger: Ledger) -> None:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from rollbox.machine.vendors import VARIABLES
 from rollbox.spec import Device, Mount, Network, Placement, Policy
 
 
@@ -36,6 +37,11 @@ class SandboxRequest(Struct, frozen=True, kw_only=True):
     gpu_device: str | None = None
     neuron_devices: int = 0
     neuron_cores: int = 0
+
+    @property
+    def wants_devices(self) -> bool:
+        asked = self.gpus or self.gpu_memory or self.neuron_devices or self.neuron_cores
+        return bool(asked or (self.env and not VARIABLES.isdisjoint(self.env)))
 
 
 class ForkRequest(Struct, frozen=True, kw_only=True):

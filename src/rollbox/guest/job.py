@@ -14,6 +14,7 @@ from rollbox.guest import wire
 # Beyond its window the agent may send one more read, and what a pipe held when the command ended.
 _MAX_UNREAD = 4 * wire.WINDOW
 _SIGNALS_KEPT = 64
+_SIGKILL = 9
 
 
 class ProtocolError(Exception):
@@ -45,6 +46,8 @@ class Job:
         self.ending: Ending | None = None
         self.error: RollboxError | None = None
         self.on_end: Callable[[Job], None] | None = None
+        self.before_kill: Callable[[Callable[[], None]], object] | None = None
+        """If set, it is given each kill, to carry out when it is ready."""
         self.socket: socket.socket | None = None
         """If set, it is a file operation's stdin, or else its stdout. Whoever asked for it closes it."""
         self._send = send
@@ -179,6 +182,12 @@ class Job:
             self._send(self.input_frames(b"", end=True))
 
     def signal(self, number: int) -> None:
+        if number == _SIGKILL and self.before_kill and not self.done:
+            self.before_kill(lambda: self._signal(number))
+        else:
+            self._signal(number)
+
+    def _signal(self, number: int) -> None:
         if not self.done:
             self._signals += 1
             self._send(frame := wire.control(wire.SIGNAL, self.number, self._signals << 32 | number))
@@ -191,6 +200,12 @@ class Job:
 
     def cancel(self) -> None:
         """Kills the job's whole tree."""
+        if self.before_kill and not self.done:
+            self.before_kill(self._cancel)
+        else:
+            self._cancel()
+
+    def _cancel(self) -> None:
         if not self.done:
             self._cancelled = True
             self._send(wire.control(wire.CANCEL, self.number))

@@ -83,7 +83,7 @@ def opening(nursery: Nursery, group: Group, address: str) -> bytes:
 
 
 def body(nursery: Nursery, layout: rootfs.Layout, shape: Shape, siting: Siting) -> bytes:
-    """Slots: the channel, then a mount for each of `shape.mounts`, then the disk."""
+    """Slots: the channel, then a mount for each of `shape.mounts`, then the disk, then the devices."""
     plan, ground = Plan(_FIRST_FREE), nursery.ground
     plan.unshare(steps.NEW_MOUNT)
     rootfs.mount_scratch(plan, shape.memory)
@@ -98,6 +98,10 @@ def body(nursery: Nursery, layout: rootfs.Layout, shape: Shape, siting: Siting) 
     extras = _stage_mounts(plan, shape, writes)
     docker_data = rootfs.mount_for_nesting(plan, writes) if shape.nested else None
     plan.switch_root(rootfs.ROOT, rootfs.STAGE)
+    if shape.devices:
+        from rollbox.isolation.attaching import attach
+
+        attach(plan, shape.devices, 1 + len(shape.mounts) + bool(shape.disk))
     # Only now, so that a link in the image cannot lead a target out of the root.
     for mount, slot in sorted(zip(shape.mounts, extras, strict=True), key=lambda pair: pair[0].target):
         plan.make_path(mount.target)

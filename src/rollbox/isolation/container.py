@@ -305,6 +305,11 @@ class ContainerBackend:
             else:
                 fds.append(await disks.make_disk(ground, folder, shape.disk))
             stack.callback(os.close, fds[-1])
+        if shape.devices:
+            from rollbox.isolation.attaching import gather
+
+            fds.append(await gather(ground.keeper, shape.devices))
+            stack.callback(os.close, fds[-1])
         return fds
 
     async def start(

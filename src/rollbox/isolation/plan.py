@@ -68,15 +68,15 @@ class Plan:
             self.make_path(parent)
         self.mkdir(path, optional=True)
 
-    def create(self, path: str, content: Text = b"", mode: int = 0o644) -> None:
-        self._add("create", (mode,), path, content)
+    def create(self, path: str, content: Text = b"", mode: int = 0o644, *, optional: bool = False) -> None:
+        self._add("create", (mode,), path, content, optional=optional)
 
     def device(self, path: str, number: int) -> None:
         """A character device that anybody may open."""
         self._add("device", (number,), path)
 
-    def symlink(self, path: str, target: Text) -> None:
-        self._add("symlink", (), path, target)
+    def symlink(self, path: str, target: Text, *, optional: bool = False) -> None:
+        self._add("symlink", (), path, target, optional=optional)
 
     def write(self, path: str, content: str, *, at: int = CWD, optional: bool = False) -> None:
         self._add("write", (at,), path, content, optional=optional)

@@ -23,7 +23,7 @@ VIEW = ".rollbox"
 """The skeleton's root lies one level down, so that it can share an overlay with a tree of the machine."""
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-_DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"} | {
+DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"} | {
     name: f"/proc/self/fd/{fd}" for fd, name in enumerate(("stdin", "stdout", "stderr"))
 }
 
@@ -100,7 +100,7 @@ def stage_devices(plan: Plan, nodes: Mapping[str, int]) -> None:
     for name, slot in nodes.items():
         plan.create(f"{dev}/{name}")
         plan.attach(slot, f"{dev}/{name}")
-    for name, target in _DEVICE_LINKS.items():
+    for name, target in DEVICE_LINKS.items():
         plan.symlink(f"{dev}/{name}", target)
     plan.mkdir(f"{dev}/pts")
     plan.mkdir(f"{dev}/shm")

@@ -67,17 +67,26 @@ def _parse(path: Path, text: str) -> Spec | None:
     return spec
 
 
+def _paths(root: str) -> list[Path]:
+    paths = (path for folder in reversed(_FOLDERS) for path in sorted(Path(root, folder).glob("*")))
+    return [path for path in paths if path.suffix in (".json", ".yaml") and path.is_file()]
+
+
+def stamp(root: str) -> object:
+    """It changes when a spec does."""
+    return [(path, path.stat().st_mtime_ns) for path in _paths(root)]
+
+
 def load(root: str) -> tuple[dict[str, Spec], list[Problem]]:
     """NVIDIA's specs by their paths, the one that wins first."""
     specs, problems = {}, []
-    for path in (path for folder in reversed(_FOLDERS) for path in sorted(Path(root, folder).glob("*"))):
-        if path.suffix in (".json", ".yaml") and path.is_file():
-            try:
-                text = read_text(path)
-                if (KIND in text or "nvidia" in path.name) and (spec := _parse(path, text)):
-                    specs[str(path)] = spec
-            except (OSError, ValueError) as error:
-                problems.append(Problem("cdi-spec", f"the CDI spec {path} is not used: {error}", REGENERATE))
+    for path in _paths(root):
+        try:
+            text = read_text(path)
+            if (KIND in text or "nvidia" in path.name) and (spec := _parse(path, text)):
+                specs[str(path)] = spec
+        except (OSError, ValueError) as error:
+            problems.append(Problem("cdi-spec", f"the CDI spec {path} is not used: {error}", REGENERATE))
     return specs, problems
 
 
@@ -110,5 +119,7 @@ def edits_for(specs: dict[str, Spec], gpus: Sequence[Gpu]) -> list[Edits] | None
 def links_of(hook: Hook) -> list[tuple[str, str]]:
     """What NVIDIA's create-symlinks hook would make: each path, and what it points to."""
     arguments = hook.args or ()
-    pairs = (each.removeprefix("--link=").partition("::") for each in arguments if "create-symlinks" in arguments)
+    pairs = (
+        each.removeprefix("--link=").partition("::") for each in arguments if "create-symlinks" in arguments
+    )
     return [(path, target) for target, found, path in pairs if found and path.startswith("/")]

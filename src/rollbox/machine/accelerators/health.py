@@ -39,6 +39,8 @@ class Note(Struct, frozen=True):
     cause: str = ""
     baseline: int | None = None
     """Bytes that belonged to no process before the job. A quarantine with one ends when they are back to it."""
+    pids: tuple[int, ...] = ()
+    """The job's processes, whose memory is stray for as long as the driver lists them."""
 
 
 def stray(sample: Sample, departed: Collection[int] = ()) -> int:
@@ -66,8 +68,8 @@ class Health:
             return Note(cause=note.cause or "a later release of rollbox put it there")
         return note if note.boot == self._boot else None
 
-    def _write(self, uuid: str, suffix: str, cause: str, baseline: int | None) -> None:
-        files.replace(self._path(uuid, suffix), msgspec.json.encode(Note(VERSION, self._boot, cause, baseline)))
+    def _write(self, uuid: str, suffix: str, note: Note) -> None:
+        files.replace(self._path(uuid, suffix), msgspec.json.encode(note))
 
     def _remove(self, uuid: str, suffix: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -81,11 +83,13 @@ class Health:
         uuids = [unquote(name.removesuffix(_QUARANTINE)) for name in names if name.endswith(_QUARANTINE)]
         return {uuid: note for uuid in uuids if (note := self._read(uuid, _QUARANTINE))}
 
-    def quarantine(self, uuid: str, cause: str, baseline: int | None = None) -> None:
+    def quarantine(
+        self, uuid: str, cause: str, baseline: int | None = None, pids: Collection[int] = ()
+    ) -> None:
         """One that can end by itself never replaces one that cannot."""
         earlier = self._read(uuid, _QUARANTINE)
         if not earlier or earlier.baseline is not None:
-            self._write(uuid, _QUARANTINE, cause, baseline)
+            self._write(uuid, _QUARANTINE, Note(VERSION, self._boot, cause, baseline, tuple(pids)))
 
     def release(self, uuid: str) -> None:
         self._remove(uuid, _IN_USE)
@@ -99,4 +103,4 @@ class Health:
         if baseline is None:
             self._remove(uuid, _IN_USE)
         else:
-            self._write(uuid, _IN_USE, "", baseline)
+            self._write(uuid, _IN_USE, Note(VERSION, self._boot, "", baseline))

@@ -21,7 +21,11 @@ class Inventory(Struct, frozen=True):
 
 
 def usable_mib(memory: Memory | None) -> int | None:
-    return None if not memory or memory.total - memory.reserved < MIB else (memory.total - memory.reserved) // MIB
+    return (
+        None
+        if not memory or memory.total - memory.reserved < MIB
+        else (memory.total - memory.reserved) // MIB
+    )
 
 
 def name_of(gpu: Gpu) -> str:
@@ -77,9 +81,13 @@ def _flaw(gpu: Gpu, reading: Reading) -> Problem | None:
 
     errors, memory = reading.errors, reading.memory
     if not gpu.uuid:
-        return problem("gpu-unnamed", f"is not offered: its UUID cannot be read ({errors.get('uuid', 'it is empty')})")
+        return problem(
+            "gpu-unnamed", f"is not offered: its UUID cannot be read ({errors.get('uuid', 'it is empty')})"
+        )
     if gpu.minor is None:
-        return problem("gpu-unnamed", f"is not offered: its minor number cannot be read ({errors.get('minor')})")
+        return problem(
+            "gpu-unnamed", f"is not offered: its minor number cannot be read ({errors.get('minor')})"
+        )
     if gpu.mig:
         return problem("gpu-mig", "is not offered: it is in MIG mode", f"nvidia-smi -i {gpu.index} -mig 0")
     if gpu.memory_mib is not None:
@@ -115,17 +123,23 @@ def _missing(gpus: Sequence[Gpu], bus: Sequence[Function], gone: Sequence[Entry]
     for address, function in unseen.items():
         bound = f"it is bound to {function.driver}" if function.driver else "no driver is bound to it"
         cause = f"the GPU at {address} is on the PCI bus, and the driver does not show it ({bound})"
-        problems.append(Problem("gpu-missing", cause, f"install or load the NVIDIA driver, or {RESET}", address))
+        problems.append(
+            Problem("gpu-missing", cause, f"install or load the NVIDIA driver, or {RESET}", address)
+        )
     return problems
 
 
-def judge(readings: Readings, bus: Sequence[Function], last: Stored | None, env: Mapping[str, str]) -> Inventory:
+def judge(
+    readings: Readings, bus: Sequence[Function], last: Stored | None, env: Mapping[str, str]
+) -> Inventory:
     every = [_describe(each, readings.driver, bus) for each in readings.gpus]
     setting = env.get("CUDA_VISIBLE_DEVICES")
     gpus, unknown = visible(every, setting)
     losses = [flaw for gpu in gpus if (flaw := _flaw(gpu, readings.gpus[every.index(gpu)]))]
     if unknown is not None:
-        cause = f"CUDA_VISIBLE_DEVICES names {unknown!r:.80}, which is no one GPU here, so its list ends there"
+        cause = (
+            f"CUDA_VISIBLE_DEVICES names {unknown!r:.80}, which is no one GPU here, so its list ends there"
+        )
         losses.append(Problem("gpu-missing", cause, "correct the variable, or unset it", unknown[:80]))
     before = {each.uuid: each for each in last.gpus} if last else {}
     gone = _gone(every, [*before.values()])
@@ -136,7 +150,9 @@ def judge(readings: Readings, bus: Sequence[Function], last: Stored | None, env:
     entries = list(gone)
     for gpu in every:
         if gpu.uuid:
-            entry = Entry(gpu.uuid, gpu.memory_mib, gpu.model, gpu.minor, gpu.node, gpu.pci, gpu.vgpu, gpu.mig)
+            entry = Entry(
+                gpu.uuid, gpu.memory_mib, gpu.model, gpu.minor, gpu.node, gpu.pci, gpu.vgpu, gpu.mig
+            )
             had = before[gpu.uuid].memory_mib if gpu.uuid in before else None
             # A new driver may reserve a little more.
             shrunk = had and gpu.memory_mib and gpu.memory_mib < 0.97 * had
@@ -146,7 +162,9 @@ def judge(readings: Readings, bus: Sequence[Function], last: Stored | None, env:
             entries.append(structs.replace(entry, memory_mib=had) if shrunk or not gpu.memory_mib else entry)
     # One that cannot be named just now is still the machine's.
     kept = {each.uuid for each in entries}
-    entries += [each for each in before.values() if each.uuid not in kept][: sum(not gpu.uuid for gpu in every)]
+    entries += [each for each in before.values() if each.uuid not in kept][
+        : sum(not gpu.uuid for gpu in every)
+    ]
     driver = readings.driver or (last.driver if last else "")
     return Inventory(tuple(gpus), tuple(losses), Stored(VERSION, tuple(entries), driver))
 

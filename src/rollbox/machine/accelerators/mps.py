@@ -62,9 +62,9 @@ def client_env(share_mib: int, usable_mib: int, overcommit: float) -> dict[str, 
 
 
 class Daemon:
-    def __init__(self, place: str, uuid: str, root: str, timeout: float) -> None:
+    def __init__(self, place: str, uuid: str, root: str, timeout: float, *, trial: bool = False) -> None:
         # Short, since the paths of its sockets must fit in 108 bytes.
-        self.folder = f"{place}/mps-{zlib.crc32(uuid.encode()):08x}"
+        self.folder = f"{place}/mps-trial" if trial else f"{place}/mps-{zlib.crc32(uuid.encode()):08x}"
         self.binds = (Bind(f"{self.folder}/pipe", _PIPE, True), Bind(f"{self.folder}/shm", "/dev/shm", True))
         self._uuid = uuid
         self._root = root
@@ -100,6 +100,7 @@ class Daemon:
         """Starts it if it does not answer. It runs until the result is given to `unlock`."""
         if not (program := libraries.program(CONTROL, self._root)):
             raise self._down(f"{CONTROL} is not on PATH")
+        os.makedirs(os.path.dirname(self.folder), exist_ok=True)
         with contextlib.ExitStack() as undo:
             undo.callback(unlock, membership := await self._lock(self._users, fcntl.LOCK_SH))
             if not await self._answers():

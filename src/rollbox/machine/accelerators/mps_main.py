@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 _NEW_MOUNT, _NEW_USER, _BIND, _RECURSIVE_SLAVE = 0x20000, 0x10000000, 0x1000, 0x84000
@@ -26,7 +27,11 @@ def _own_shared_memory(folder: str) -> None:
 
     if libc.unshare(_NEW_MOUNT):
         check(libc.unshare(_NEW_USER | _NEW_MOUNT))
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+        for name, text in (
+            ("setgroups", "deny"),
+            ("uid_map", f"{uid} {uid} 1"),
+            ("gid_map", f"{gid} {gid} 1"),
+        ):
             Path("/proc/self", name).write_text(text)
     check(libc.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE_SLAVE), None))
     check(libc.mount(os.fsencode(f"{folder}/shm"), b"/dev/shm", None, ctypes.c_ulong(_BIND), None))
@@ -38,10 +43,14 @@ def main(program: str, folder: str, lock: str) -> int:
         os.chmod(f"{folder}/{name}", 0o700 if name == "log" else 0o1777)
     _own_shared_memory(folder)
     os.chdir("/")
+    starter = os.getpid()
     if os.fork():
         # A sandbox's root is another user to the daemon.
         os.umask(0)
         os.execv(program, [program, "-d", *["-multiuser-server"] * (os.geteuid() == 0)])
+    # A daemon that is told to quit before it has started would run on.
+    while os.getppid() == starter:
+        time.sleep(0.02)
     fcntl.flock(os.open(lock, os.O_RDWR), fcntl.LOCK_EX)
     if os.path.exists(folder):
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):

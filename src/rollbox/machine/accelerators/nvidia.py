@@ -45,7 +45,9 @@ def discovered(root: str, gpus: Sequence[Gpu]) -> Attachment:
     needed = [f"/dev/nvidia{gpu.minor}" for gpu in gpus] + ["/dev/nvidiactl"]
     for path in needed:
         if not _present(root, path):
-            raise Unsupported(f"{path} is missing. Fix: run nvidia-smi as root, which makes the driver's nodes")
+            raise Unsupported(
+                f"{path} is missing. Fix: run nvidia-smi as root, which makes the driver's nodes"
+            )
     binds, links = _by_name(libraries.of_the_driver(root))
     if smi := libraries.program("nvidia-smi", root):
         binds.append(Bind(os.path.realpath(smi), f"{SEARCH_PATHS['PATH']}/nvidia-smi"))
@@ -55,7 +57,7 @@ def discovered(root: str, gpus: Sequence[Gpu]) -> Attachment:
 
 def from_cdi(root: str, edits: Sequence[cdi.Edits], *, on_host: bool) -> Attachment:
     """Raises ValueError for a spec that is out of date, or that only its own hooks could apply."""
-    nodes, binds, links, env = {}, {}, {}, {}
+    nodes, binds, links, env = {}, {}, dict[str, str](), dict[str, str]()
     for each in edits:
         for node in each.device_nodes or ():
             if not os.path.normpath(node.path).startswith("/dev/"):
@@ -67,10 +69,14 @@ def from_cdi(root: str, edits: Sequence[cdi.Edits], *, on_host: bool) -> Attachm
             # The default pipe of MPS would capture a job that never asked to share.
             if not mount.container_path.endswith("/nvidia-mps"):
                 writable = "rw" in (mount.options or ())
-                binds[mount.container_path] = Bind(_source(root, mount.host_path), mount.container_path, writable)
+                binds[mount.container_path] = Bind(
+                    _source(root, mount.host_path), mount.container_path, writable
+                )
         for hook in each.hooks or ():
             if _KNOWN_HOOKS.isdisjoint(hook.args or ()):
-                raise ValueError(f"rollbox runs no hooks, and does not know {' '.join(hook.args or [hook.path])}")
+                raise ValueError(
+                    f"rollbox runs no hooks, and does not know {' '.join(hook.args or [hook.path])}"
+                )
             links.update(cdi.links_of(hook))
         env.update(entry.partition("=")[::2] for entry in each.env or ())
     for bind in (*nodes.values(), *binds.values()):
@@ -79,11 +85,17 @@ def from_cdi(root: str, edits: Sequence[cdi.Edits], *, on_host: bool) -> Attachm
 
     # This stands in for the update-ldcache hook, which would run the image's ldconfig.
     sources = {bind.source for bind in binds.values()}
-    named, aliases = _by_name({n: real for n, real in libraries.of_the_driver(root).items() if real in sources})
+    named, aliases = _by_name(
+        {n: real for n, real in libraries.of_the_driver(root).items() if real in sources}
+    )
     shown = [
         bind
         for bind in binds.values()
-        if not (on_host and bind.source == os.path.realpath(bind.target) and bind.target.startswith(_SEEN_IN_HOST_IMAGE))
+        if not (
+            on_host
+            and bind.source == os.path.realpath(bind.target)
+            and bind.target.startswith(_SEEN_IN_HOST_IMAGE)
+        )
     ]
     return Attachment(
         nodes=tuple(nodes.values()),
@@ -114,4 +126,4 @@ def attachment(
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus)))),
     }
     binds = (*found.binds, *_present(root, *system))
-    return structs.replace(found, binds=binds, env=tuple(env.items())), problem
+    return structs.replace(found, covers=(PLACE,), binds=binds, env=tuple(env.items())), problem

@@ -145,7 +145,9 @@ class Nvml:
         with contextlib.suppress(OSError):
             data = channel.recv(1 << 16)
         if not data:
-            return self._stop("the process that asks NVML ended: the driver crashed it, or nvidia-ml-py is missing")
+            return self._stop(
+                "the process that asks NVML ended: the driver crashed it, or nvidia-ml-py is missing"
+            )
         *lines, self._unread = (self._unread + data).split(b"\n")
         for message in (msgspec.json.decode(line, type=_Message) for line in lines):
             if message.xid is not None:

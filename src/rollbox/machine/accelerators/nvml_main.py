@@ -107,9 +107,9 @@ class Driver:
     def sample(self, uuid: str) -> dict[str, Any]:
         sample: dict[str, Any] = {"processes": {}}
         for listing in (
-            nvml.nvmlDeviceGetComputeRunningProcesses,
-            nvml.nvmlDeviceGetGraphicsRunningProcesses,
-            nvml.nvmlDeviceGetMPSComputeRunningProcesses,
+            nvml.nvmlDeviceGetComputeRunningProcesses_v3,
+            nvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
+            nvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
         ):
             with contextlib.suppress(nvml.NVMLError):
                 for each in listing(self._handle(uuid)):

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
+from rollbox.machine.booking import Booking
+
 MOST_SHARES = 48
 """An MPS server takes no more clients."""
 
@@ -14,27 +16,6 @@ class Unit(Struct, frozen=True):
     node: int | None = None
     memory_mib: int | None = None
     cores: int = 0
-
-
-class Booking(Struct, frozen=True, omit_defaults=True):
-    """What one sandbox has of a device, or the sum for many: so its size does not grow with their number."""
-
-    whole: int = 0
-    shares: int = 0
-    mib: int = 0
-    cores: tuple[int, ...] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self.whole or self.shares or self.cores)
-
-    def __add__(self, other: "Booking") -> "Booking":
-        return Booking(
-            self.whole + other.whole, self.shares + other.shares, self.mib + other.mib, self.cores + other.cores
-        )
-
-    def __sub__(self, other: "Booking") -> "Booking":
-        cores = tuple(core for core in self.cores if core not in other.cores)
-        return Booking(self.whole - other.whole, self.shares - other.shares, self.mib - other.mib, cores)
 
 
 FREE, WHOLE = Booking(), Booking(whole=1)

@@ -32,7 +32,10 @@ def of_vendor(root: str, vendor: int) -> list[Function]:
         if attribute(path, "vendor") == f"{vendor:#06x}" and not (path / "physfn").exists():
             driver = os.path.basename(os.readlink(path / "driver")) if (path / "driver").is_symlink() else ""
             with contextlib.suppress(ValueError):
-                device, kind = int(attribute(path, "device") or "0", 16), int(attribute(path, "class"), 16) >> 8
+                device, kind = (
+                    int(attribute(path, "device") or "0", 16),
+                    int(attribute(path, "class"), 16) >> 8,
+                )
                 found.append(Function(path.name, device, kind, numa_node(path), driver))
     return found
 

@@ -13,7 +13,9 @@ from rollbox.spec import NeuronDevice, Problem
 
 def discover(vendor: Vendor, root: str) -> tuple[list[NeuronDevice], list[Problem]]:
     classed = Path(root, "sys/class", vendor.sysfs_class)
-    names = {path.name for folder in (classed, Path(root, "dev")) for path in folder.glob(f"{vendor.prefix}*")}
+    names = {
+        path.name for folder in (classed, Path(root, "dev")) for path in folder.glob(f"{vendor.prefix}*")
+    }
     numbers = sorted(int(rest) for name in names if (rest := name.removeprefix(vendor.prefix)).isdecimal())
     devices, losses = [], []
     fix = f"look in dmesg, and load the {vendor.title} driver again"

@@ -1,0 +1,135 @@
+"""Watches the GPUs that sandboxes have, and checks each one when a sandbox has left it."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+from rollbox.errors import Fault
+from rollbox.machine.accelerators import health, mps
+from rollbox.machine.accelerators.health import FATAL_XIDS, SLACK, Health
+from rollbox.machine.accelerators.nvml import DriverError, Nvml, Sample
+from rollbox.machine.accelerators.processes import namespaces
+from rollbox.settings import Settings
+from rollbox.spec import MIB, Problem
+
+_WATCH_SECONDS = 0.25
+_RECOVERY_POLL_SECONDS = 0.05
+# A process that has ended can stay on the driver's list for a moment.
+_UNSEEN_SAMPLES = 40
+_UNWATCHED = Problem(
+    "gpu-unwatched",
+    "NVML lists processes that rollbox cannot see, so a share that evades MPS's cap may not be stopped",
+    "run rollbox in the machine's PID namespace (Docker: --pid=host; Kubernetes: hostPID)",
+)
+
+
+class Tenant(Protocol):
+    namespace: int
+
+    def observe(self, processes: dict[int, int]) -> None: ...
+    def lose(self, fault: Fault) -> None: ...
+
+
+class Care:
+    def __init__(self, settings: Settings, runtime_dir: str, report: Callable[[Problem], None]) -> None:
+        self.settings = settings
+        self.health = Health(runtime_dir)
+        self.nvml = Nvml(settings.device_root, settings.driver_timeout, self._on_xid)
+        self._report = report
+        self._tenants: dict[str, set[Tenant]] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._unseen: dict[str, int] = {}
+
+    def daemon(self, uuid: str) -> mps.Daemon:
+        return mps.Daemon(self.health.folder, uuid, self.settings.device_root, self.settings.driver_timeout)
+
+    def watch(self, uuid: str, tenant: Tenant) -> None:
+        self._tenants.setdefault(uuid, set()).add(tenant)
+        if not self._watcher or self._watcher.done():
+            self._watcher = asyncio.ensure_future(self._watch())
+
+    def unwatch(self, uuid: str, tenant: Tenant) -> None:
+        self._tenants.get(uuid, set()).discard(tenant)
+        if not self._tenants.get(uuid, True):
+            del self._tenants[uuid]
+
+    def _on_xid(self, uuid: str, xid: int) -> None:
+        if xid in FATAL_XIDS:
+            self._fail(uuid, f"it reported Xid {xid}, {FATAL_XIDS[xid]}")
+
+    def _fail(self, uuid: str, cause: str) -> None:
+        for tenant in list(self._tenants.get(uuid, ())):
+            tenant.lose(Fault(f"the sandbox's GPU {uuid} failed: {cause}"))
+        self.health.quarantine(uuid, cause)
+
+    async def _watch(self) -> None:
+        while self._tenants:
+            await asyncio.sleep(_WATCH_SECONDS)
+            for uuid in list(self._tenants):
+                # The sandboxes run on, and `info` reports the driver.
+                with contextlib.suppress(DriverError):
+                    self._share_out(uuid, await self.nvml.sample(uuid))
+
+    def _share_out(self, uuid: str, sample: Sample) -> None:
+        if sample.lost:
+            return self._fail(uuid, "the driver has lost it")
+        tenants = {tenant.namespace: tenant for tenant in self._tenants.get(uuid, ())}
+        found: dict[int, dict[int, int]] = {}
+        for pid, size in sample.processes.items():
+            for namespace in tenants.keys() & namespaces(pid):
+                found.setdefault(namespace, {})[pid] = size
+        for namespace, processes in found.items():
+            tenants[namespace].observe(processes)
+        unseen = not found and any(not os.path.exists(f"/proc/{pid}") for pid in sample.processes)
+        self._unseen[uuid] = self._unseen.get(uuid, 0) + 1 if unseen else 0
+        if self._unseen[uuid] == _UNSEEN_SAMPLES and os.path.exists(self.daemon(uuid).folder):
+            self._report(_UNWATCHED)
+        return None
+
+    async def lift_recovered(self) -> None:
+        for uuid, note in self.health.quarantined().items():
+            if note.baseline is not None:
+                with contextlib.suppress(DriverError):
+                    sample = await self.nvml.sample(uuid)
+                    clean = (
+                        sample.used is not None and health.stray(sample, note.pids) <= note.baseline + SLACK
+                    )
+                    if clean and self.health.quarantined().get(uuid) == note:
+                        self.health.release(uuid)
+
+    async def recovers(
+        self, uuid: str, departed: Collection[int], has_neighbours: Callable[[], bool]
+    ) -> bool:
+        """Waits for the memory of a sandbox that has gone, and quarantines the GPU if it stays in use."""
+        await self.daemon(uuid).end_if_unused(has_neighbours)
+        if (baseline := self.health.baseline(uuid)) is None:
+            return True
+        deadline = time.monotonic() + self.settings.gpu_recovery_timeout
+        while True:
+            try:
+                sample = await self.nvml.sample(uuid)
+            except DriverError as error:
+                cause = f"it could not be checked after a job: {error}"
+                break
+            if sample.lost:
+                self._fail(uuid, "the driver has lost it")
+                return False
+            left = health.stray(sample, departed) - baseline
+            # With no list of processes, what the neighbours use cannot be told from a leak. The last one checks.
+            if left <= SLACK or (not sample.processes and has_neighbours()):
+                return True
+            if time.monotonic() >= deadline:
+                cause = f"{left // MIB} MiB of its memory did not come back after a job"
+                break
+            await asyncio.sleep(_RECOVERY_POLL_SECONDS)
+        self.health.quarantine(uuid, cause, baseline, departed)
+        return False
+
+    async def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        await self.nvml.close()

@@ -1,0 +1,191 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import rollbox
+from tests.support.gpus import GPU_IS_LOST, write
+from tests.support.timing import eventually, scaled
+
+
+def hold(box, gpus, mib, **options):
+    process = box.spawn(gpus.allocate(mib), **options)
+    assert next(iter(process)) == ("stdout", b"ready\n")
+    return process
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as file:
+            return file.read().split()[2] != "Z"
+    except FileNotFoundError:
+        return False
+
+
+def test_shares_pack_tightly_under_one_daemon_which_ends_with_the_last(host, gpus):
+    with rollbox.connect() as other:
+        large = host.sandbox(
+            gpu_memory="10GiB", gpu_device=1, env={"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "0=99G"}
+        )
+        small = other.sandbox(gpu_memory="2GiB")
+        assert small.devices == (rollbox.Device("gpu", gpus.uuids[1], 1, 2048),)
+        shown = "echo $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE /dev/nvidia[0-9]*"
+        assert large.exec(shown).stdout == b"0=10240M 91 /dev/nvidia0\n"
+        assert small.exec("cd $CUDA_MPS_PIPE_DIRECTORY && ls").stdout == b"nvidia-cuda-mps-control.pid\n"
+        ((uuid, pid, *flags),) = gpus.mps_log("start")
+        assert (uuid, "-multiuser-server" in flags) == (gpus.uuids[1], os.geteuid() == 0)
+        assert small.exec("echo met > /dev/shm/meeting").exit_code == 0
+        assert os.listdir(f"/proc/{pid}/root/dev/shm") == ["meeting"]
+
+        idle, shared = host.info().gpus
+        assert (shared.shares, shared.reserved_mib, shared.free_mib) == (2, 13312, 22563 - 13312 - 512)
+        assert idle.free_mib == 22051
+        with pytest.raises(rollbox.Busy):
+            host.sandbox(gpu_memory=f"{shared.free_mib + 1}MiB", gpu_device=1)
+        with pytest.raises(rollbox.Busy):
+            host.sandbox(gpus=2)
+        host.sandbox(gpu_memory=f"{shared.free_mib}MiB", gpu_device=1).close()
+        large.close()
+        assert is_running(pid)
+    eventually(lambda: not is_running(pid))
+    host.sandbox(gpus=2).close()
+
+
+def test_no_share_starts_while_the_daemon_is_down(host, gpus):
+    with host.sandbox(gpu_memory="1GiB"):
+        write(gpus.state / "mps-broken", "")
+        os.kill(pid := int(gpus.mps_log("start")[0][1]), signal.SIGKILL)
+        eventually(lambda: not is_running(pid))
+        with pytest.raises(rollbox.Unsupported, match=r"MPS daemon is down .Failed to initialize"):
+            host.sandbox(gpu_memory="1GiB")
+        info = host.info()
+        assert "gpu" in info.capabilities and "gpu-sharing-mps" not in info.capabilities
+        assert "no-mps" in [problem.name for problem in info.problems]
+        assert [gpu.shares for gpu in info.gpus] == [1, 0]
+        (gpus.state / "mps-broken").unlink()
+        host.sandbox(gpu_memory="1GiB").close()
+        assert "gpu-sharing-mps" in host.info().capabilities
+
+
+def test_the_job_that_overruns_is_stopped_and_not_its_neighbour(host, gpus):
+    with host.sandbox(gpu_memory="8GiB") as neighbour, host.sandbox(gpu_memory="1GiB") as box:
+        bystander = hold(neighbour, gpus, 8192 + 512)
+        # Each is within MPS's cap, which is for one process.
+        first, second = hold(box, gpus, 1000), box.exec(gpus.allocate(600))
+        for result in (first.wait(), second):
+            assert (result.status, result.gpu_oom) == ("oom", True)
+        assert sorted(gpus.terminated()) == [600, 1000]
+        result = box.exec("true")
+        assert (result.status, result.gpu_oom) == ("exited", False)
+        bystander.signal(signal.SIGTERM)
+        assert bystander.wait().exit_code == 128 + signal.SIGTERM
+
+
+@pytest.mark.slow
+def test_clients_are_terminated_before_every_kill(host, gpus):
+    with host.sandbox(gpu_memory="1GiB") as neighbour, host.sandbox(gpu_memory="1GiB") as box:
+        hold(neighbour, gpus, 1)
+        hold(box, gpus, 2)
+        assert hold(box, gpus, 3, timeout=scaled(2)).wait().status == "timeout"
+        assert gpus.terminated() == [3]
+        (process := hold(box, gpus, 4)).kill()
+        assert process.wait().status == "killed"
+        (process := hold(box, gpus, 5)).signal(signal.SIGKILL)
+        assert process.wait().status == "killed"
+        box.close()
+        assert gpus.terminated() == [3, 4, 5, 2]
+        leased = host.sandbox(gpu_memory="1GiB")
+        process = hold(leased, gpus, 6)
+        leased.renew(0.01)
+        with pytest.raises(rollbox.SandboxClosed, match="lease ended"):
+            process.wait()
+        leased.close()
+        host.close()
+    assert gpus.terminated() == [3, 4, 5, 2, 6, 1]
+
+
+def test_memory_that_does_not_come_back_quarantines_the_gpu_until_it_does(gpus):
+    gpus.set(0, leaked=900)
+    with rollbox.connect(settings={"gpu_recovery_timeout": 0}) as host, rollbox.connect() as other:
+        with host.sandbox(gpus=[0]) as box:
+            hold(box, gpus, 4000)
+        assert not host.info().gpus[0].quarantine
+        with host.sandbox(gpus=[0]):
+            gpus.set(0, leaked=3900)
+        info = other.info()
+        assert info.gpus[0].quarantine == "3000 MiB of its memory did not come back after a job"
+        assert [p.device for p in info.problems if p.name == "gpu-quarantined"] == gpus.uuids[:1]
+        with other.sandbox(gpus=1) as box:
+            assert box.devices[0].index == 1
+        with pytest.raises(rollbox.Unsupported, match=f"{gpus.uuids[0]} is quarantined: 3000 MiB"):
+            other.sandbox(gpus=2)
+        gpus.set(0, leaked=900)
+        other.sandbox(gpus=2).close()
+
+
+def test_a_fatal_xid_is_a_fault_and_lasts_until_it_is_released(host, gpus):
+    with host.sandbox(gpus=[0]) as sound, host.sandbox(gpus=[1]) as box:
+        process = hold(box, gpus, 1)
+        gpus.set(0, xid=31)
+        gpus.set(1, xid=79)
+        with pytest.raises(rollbox.Fault, match=f"{gpus.uuids[1]} failed: it reported Xid 79"):
+            process.wait()
+        assert sound.exec("true").exit_code == 0
+    assert [bool(gpu.quarantine) for gpu in host.info().gpus] == [False, True]
+    done = subprocess.run(
+        [sys.executable, "-m", "rollbox", "host", "devices", "--release", "1"], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    with host.sandbox(gpus=[1]) as box:
+        process = hold(box, gpus, 1)
+        gpus.set(1, error=GPU_IS_LOST)
+        with pytest.raises(rollbox.Fault, match="the driver has lost it"):
+            process.wait()
+
+
+@pytest.mark.slow
+def test_what_a_killed_engine_had_is_freed_and_then_checked(gpus):
+    script = "import rollbox; host = rollbox.connect(); host.sandbox(gpu_memory='1GiB'); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as owner:
+        assert owner.stdout.readline()
+        gpus.set(0, leaked=2000)
+        owner.kill()
+    eventually(lambda: not is_running(gpus.mps_log("start")[0][1]))
+    with rollbox.connect(settings={"gpu_recovery_timeout": 0}) as host:
+        eventually(lambda: not host.info().gpus[0].shares)
+        assert host.sandbox(gpus=1).devices[0].index == 1
+        assert "2000 MiB" in host.info().gpus[0].quarantine
+
+
+@pytest.mark.slow
+async def test_a_hanging_driver_is_named_and_holds_up_no_cpu_sandbox(gpus):
+    write(gpus.state / "hang", "")
+    async with rollbox.aio.connect(settings={"driver_timeout": 3600}) as host:
+        stuck = [asyncio.ensure_future(host.sandbox(gpus=1)) for _ in range(100)]
+        async with host.sandbox() as box:
+            assert (await box.exec(["true"])).exit_code == 0
+        assert (await host.info(devices=False)).cpus and not any(each.done() for each in stuck)
+    assert all(
+        isinstance(each, rollbox.RollboxError)
+        for each in await asyncio.gather(*stuck, return_exceptions=True)
+    )
+
+    async with rollbox.aio.connect(settings={"driver_timeout": 0.5}) as host:
+        with pytest.raises(rollbox.Unsupported, match=r"driver did not answer within 0\.5 s"):
+            await host.sandbox(gpus=1)
+        lost = {problem.device for problem in (await host.info()).problems}
+        assert lost >= set(gpus.addresses)
+
+
+def test_a_share_sets_the_limit_of_its_cgroup_under_version_2(host, gpus):
+    if host.info(devices=False).cgroups != 2:
+        pytest.skip("the driver's limits need cgroup v2")
+    with host.sandbox(gpu_memory="1GiB"):
+        cgroup, soft, hard = (gpus.state / "0/limits").read_text().split()
+        assert os.path.exists(f"{cgroup}/cgroup.procs")
+        assert int(soft) == int(hard) == 1536 << 20
