@@ -10,7 +10,7 @@ BENCH_PACKAGES := bubblewrap iproute2 mmdebstrap
 PROGRAMS := $(CURDIR)/build/programs
 export PATH := $(PATH):$(PROGRAMS)/usr/bin:$(PROGRAMS)/usr/sbin
 
-.PHONY: demo test test-quick test-long test-metal lint bench bench-metal agent
+.PHONY: demo test test-quick test-long test-gpu test-metal lint bench bench-metal agent
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,9 @@ test-quick: agent
 
 test-long: agent
 	ROLLBOX_TEST_MARKS=long $(BIN)/python -m pytest $(SPREAD) -m "long or has_long"
+
+test-gpu: agent
+	ROLLBOX_TEST_GPU=required $(BIN)/python -m pytest -m gpu tests/accelerators
 
 test-metal: agent
 	$(BIN)/python -m tests.metal_tier

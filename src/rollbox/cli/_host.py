@@ -2,7 +2,7 @@
 
 import argparse
 
-from rollbox.cli import _host_check, _host_drain, _host_info, _host_plan, _host_setup
+from rollbox.cli import _host_check, _host_devices, _host_drain, _host_info, _host_plan, _host_setup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, module, summary in (
         ("info", _host_info, "show what this machine gives, and what it lacks"),
         ("check", _host_check, "find what stands in the way on this machine, each with its fix"),
+        ("devices", _host_devices, "list the accelerators, end a quarantine, or accept that a GPU has gone"),
         ("setup", _host_setup, "apply the fixes, and install Firecracker and a guest kernel"),
         ("plan", _host_plan, "show where a placement policy would put sandboxes"),
         ("drain", _host_drain, "refuse new sandboxes, and wait for those that a served host has"),

@@ -16,7 +16,13 @@ _KINDS = ("gpu-", "neuron-", "cdi-", "no-mps", "no-gpu-")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--release", action="append", default=[], metavar="GPU", help="end the quarantine of this UUID or index")
+    add(
+        "--release",
+        action="append",
+        default=[],
+        metavar="GPU",
+        help="end the quarantine of this UUID or index",
+    )
     add("--accept", action="store_true", help="take the GPUs that are here now as all that there should be")
     add("--json", action="store_true", help="print JSON")
     parser.set_defaults(handler=_handle)
@@ -33,7 +39,7 @@ def _state(gpu: Gpu) -> str:
 
 
 def _join(device: Gpu | NeuronDevice, *parts: str | None) -> str:
-    return ", ".join(filter(None, (*parts, device.node is not None and f"node {device.node}")))
+    return ", ".join(filter(None, (*parts, None if device.node is None else f"node {device.node}")))
 
 
 def rows(info: HostInfo) -> Iterator[tuple[str, str]]:
@@ -64,7 +70,9 @@ def _handle(args: argparse.Namespace) -> int:
         report = {"gpus": info.gpus, "neuron": info.neuron, "problems": problems}
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
         return 0
-    print("\n".join(f"{name:<14}{value}" for name, value in rows(info)) or "This machine offers no accelerator.")
+    print(
+        "\n".join(f"{name:<14}{value}" for name, value in rows(info)) or "This machine offers no accelerator."
+    )
     for problem in problems:
         print(f"\n{problem.name}: {problem.cause}.\n  Fix: {problem.fix}.")
     return 0

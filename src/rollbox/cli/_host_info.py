@@ -5,6 +5,7 @@ import asyncio
 
 import msgspec
 
+from rollbox.cli import _host_devices
 from rollbox.client import aio
 from rollbox.spec import HostInfo, format_size
 
@@ -36,6 +37,7 @@ def _handle(args: argparse.Namespace) -> int:
         "CPUs": f"{info.cpus} for sandboxes, on {_count(info.cores, 'core')} and {_count(info.nodes, 'NUMA node')}",
         "memory": f"{format_size(info.memory_available)} available of {format_size(info.memory)}",
         "cgroups": f"version {info.cgroups}" if info.cgroups else "none",
+        **dict(_host_devices.rows(info)),
         "capabilities": ", ".join(info.capabilities) or "none",
         "problems": str(len(info.problems) or "none"),
     }

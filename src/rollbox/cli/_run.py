@@ -34,6 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cpus", type=float, metavar="N")
     add("--memory", metavar="SIZE", help="such as 512MiB")
     add("--disk", metavar="SIZE", help="keep writes on disk, up to this size, and not in memory")
+    add(
+        "--gpus",
+        metavar="N|IDS",
+        help="whole GPUs: a count, or UUIDs and indices with commas (for one index: 3,)",
+    )
+    add("--gpu-memory", metavar="SIZE", help="a share of one GPU")
+    add("--gpu-device", metavar="ID", help="the UUID or index of that GPU")
+    add("--neuron-devices", type=int, metavar="N")
+    add("--neuron-cores", type=int, metavar="N")
     add("--network", metavar="POLICY", help="none (the default), outbound, or domains and CIDRs with commas")
     add("--reserve", action="store_true", help="reserve the cores and memory")
     add(
@@ -64,6 +73,12 @@ def _environment(entries: list[str]) -> dict[str, str]:
     return env
 
 
+def _gpus(text: str | None) -> int | list[str] | None:
+    if text is None or (text.isdecimal() and len(text) < 9):
+        return None if text is None else int(text)
+    return text.removesuffix(",").split(",")
+
+
 def _handle(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
@@ -75,7 +90,11 @@ def _handle(args: argparse.Namespace) -> int:
     if result.status == "timeout":
         print(f"rollbox: the command was killed after {args.timeout:g} s", file=sys.stderr)
         return TIMED_OUT
-    if result.status == "oom":
+    if result.gpu_oom:
+        print(
+            "rollbox: the command overran its share of the GPU. Give more with --gpu-memory", file=sys.stderr
+        )
+    elif result.status == "oom":
         print("rollbox: the command ran out of memory. Give more with --memory", file=sys.stderr)
     return result.exit_code
 
@@ -96,6 +115,11 @@ async def _run(args: argparse.Namespace, command: list[str]) -> Result:
         workdir=args.workdir,
         user=args.user,
         sudo=args.sudo,
+        gpus=_gpus(args.gpus),
+        gpu_memory=args.gpu_memory,
+        gpu_device=args.gpu_device,
+        neuron_devices=args.neuron_devices,
+        neuron_cores=args.neuron_cores,
         nested=args.nested,
     )
     async with aio.connect() as host, host.sandbox(args.image, **options) as box:

@@ -38,6 +38,9 @@ _FIELDS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     "sandboxes": ("N", _number(int, 0, 1e9), "the most sandboxes at once"),
     "cpus": ("N", _number(float, 0), "the most that their cpus may add up to"),
     "memory": ("SIZE", parse_size, "the most that their memory may add up to"),
+    "gpus": ("N", _number(int, 0, 1e9), "the most whole GPUs"),
+    "gpu_memory": ("SIZE", parse_size, "the most that its shares of GPUs may add up to"),
+    "neuron_devices": ("N", _number(int, 0, 1e9), "the most Neuron devices; cores of one count as one"),
     "max_ttl": ("S", _number(float, 0.001, 1e8), "the longest lease"),
     "share": ("N", _number(int, 1, 1000), "its weight in the queue of a full host (default: 1)"),
     "network": ("POLICY", _network, f"for sandboxes that name none: {_POLICY} (default: none)"),
@@ -159,7 +162,7 @@ def _list(args: argparse.Namespace) -> int:
     rows = [[name.upper().replace("_", " ") for name in found[0]]]
     for token in found:
         token |= {name: "yes" if token[name] else "no" for name in _SWITCHES}
-        token["memory"] = token["memory"] and format_size(token["memory"])
+        token |= {name: token[name] and format_size(token[name]) for name in ("memory", "gpu_memory")}
         token["registries"] = None if token["registries"] is None else ",".join(token["registries"]) or "none"
         rows.append(
             [

@@ -17,7 +17,9 @@ def release(settings: Settings, gpus: Sequence[Gpu], name: str) -> None:
     quarantined = health.quarantined()
     uuids = [gpu.uuid for gpu in inventory.matching(gpus, name)] or [name]
     if len(uuids) != 1 or uuids[0] not in quarantined:
-        raise InvalidInput(f"{name!r:.80} is no GPU in quarantine, which holds {', '.join(quarantined) or 'none'}")
+        raise InvalidInput(
+            f"{name!r:.80} is no GPU in quarantine, which holds {', '.join(quarantined) or 'none'}"
+        )
     health.release(uuids[0])
 
 
@@ -32,4 +34,6 @@ def accept(settings: Settings) -> None:
             os.replace(path, f"{path}.old")
         inventory_file.save(path, inventory_file.Stored(inventory_file.VERSION, ()))
     except OSError as error:
-        raise Unsupported(f"cannot write {path}: {error.strerror}. Fix: run this as the engine's user") from None
+        raise Unsupported(
+            f"cannot write {path}: {error.strerror}. Fix: run this as the engine's user"
+        ) from None

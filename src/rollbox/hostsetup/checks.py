@@ -43,7 +43,7 @@ def judge(
         _kernel(facts),
         _cgroups(facts),
         _user_namespaces(facts, engine),
-        *_engine(engine, wants_microvms),
+        *_engine(engine, wants_microvms, settings.strict_devices),
         *microvms,
         _programs("network-programs", facts, programs.NETWORK_NEEDS),
         _programs("disk-programs", facts, programs.DISK_NEEDS),
@@ -117,10 +117,11 @@ def _user_namespaces(facts: Facts, engine: HostInfo | Problem) -> Finding:
     return Finding("user-namespaces", "note" if works else "warn", detail, fix)
 
 
-def _engine(engine: HostInfo | Problem, wants_microvms: bool) -> list[Finding]:
+def _engine(engine: HostInfo | Problem, wants_microvms: bool, strict_devices: bool) -> list[Finding]:
     if isinstance(engine, Problem):
         return [Finding("engine", "fail", engine.cause, engine.fix)]
-    fatal = () if wants_microvms else ("no-container",)
+    fatal = [] if wants_microvms else ["no-container"]
+    fatal += [p.name for p in engine.problems if strict_devices and (p.device or p.name.startswith("gpu-"))]
     return [
         Finding(
             "engine", "ok", f"rollbox {engine.version} gives {', '.join(engine.capabilities) or 'nothing'}"

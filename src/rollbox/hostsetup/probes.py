@@ -21,7 +21,8 @@ def ask_engine() -> HostInfo | Problem:
     """About containers only: what microVMs lack is found by booting one."""
 
     async def ask() -> HostInfo:
-        async with asyncio.timeout(_ENGINE_SECONDS), aio.connect(settings={"isolation": "container"}) as host:
+        settings = {"isolation": "container", "strict_devices": False}
+        async with asyncio.timeout(_ENGINE_SECONDS), aio.connect(settings=settings) as host:
             return await host.info()
 
     try:

@@ -25,9 +25,9 @@ class Output(protocol.Output, frozen=True):
         """How it ended, without any output."""
         if not (ending := self.ending):
             return None
-        truncated = bool(ending.flags & wire.TRUNCATED)
+        truncated, gpu_oom = bool(ending.flags & wire.TRUNCATED), bool(ending.flags & wire.GPU_OOM)
         return Result(
-            status_of(ending), ending.exit_code, b"", b"", truncated, ending.seconds, ending.cpu_wait
+            status_of(ending), ending.exit_code, b"", b"", truncated, ending.seconds, ending.cpu_wait, gpu_oom
         )
 
 

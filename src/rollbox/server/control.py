@@ -32,11 +32,17 @@ class Load(Struct):
     sandboxes: int = 0
     cpus: float = 0
     memory: int = 0
+    gpus: int = 0
+    gpu_memory: int = 0
+    neuron_devices: int = 0
 
     def add(self, other: "Load", times: int = 1) -> None:
         self.sandboxes += times * other.sandboxes
         self.cpus = round(self.cpus + times * other.cpus, 6)
         self.memory += times * other.memory
+        self.gpus += times * other.gpus
+        self.gpu_memory += times * other.gpu_memory
+        self.neuron_devices += times * other.neuron_devices
 
 
 class Orders(Struct, frozen=True):

@@ -39,6 +39,9 @@ class Token(Struct, frozen=True, omit_defaults=True):
     max_network: Network = Network(outbound=True)
     registries: tuple[str, ...] | None = None
     nested: bool = False
+    gpus: Annotated[int, Meta(ge=0)] | None = None
+    gpu_memory: Annotated[int, Meta(ge=0)] | None = None
+    neuron_devices: Annotated[int, Meta(ge=0)] | None = None
 
 
 class _File(Struct):

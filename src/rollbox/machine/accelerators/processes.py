@@ -6,6 +6,7 @@ import os
 import re
 import signal
 
+from rollbox.machine import syscalls
 from rollbox.machine.accelerators.files import attribute
 
 _NS_GET_PARENT = 0xB702
@@ -25,9 +26,9 @@ def namespaces(pid: int) -> list[int]:
 
 def kill(pid: int, namespace: int) -> None:
     """Only if the number is still that of a process in the namespace."""
-    with contextlib.suppress(OSError), open(os.pidfd_open(pid), "rb") as handle:
+    with contextlib.suppress(OSError), open(syscalls.pidfd_open(pid), "rb") as handle:
         if namespace in namespaces(pid):
-            signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+            syscalls.pidfd_signal(handle.fileno(), signal.SIGKILL)
 
 
 def tag(pid: int) -> str | None:

@@ -6,12 +6,18 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 
+from rollbox.machine import syscalls
+
 
 class Child:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], stdin: int, output: int) -> None:
         actions = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate((stdin, output, output))]
-        pid = os.posix_spawn(command[0], [*command], env, file_actions=actions, setsid=True)
-        self._pidfd = os.pidfd_open(pid)
+        # The caller's thread may block or ignore signals, which a daemon would inherit.
+        usual = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+        pid = os.posix_spawn(
+            command[0], [*command], env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=usual
+        )
+        self._pidfd = syscalls.pidfd_open(pid)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._pidfd, self._reap)
         self.ended: asyncio.Future[int] = self._loop.create_future()
@@ -20,7 +26,7 @@ class Child:
         self._loop.remove_reader(self._pidfd)
         code = 0
         with contextlib.suppress(ChildProcessError):  # The caller may ignore SIGCHLD.
-            if status := os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED):
+            if status := os.waitid(syscalls.BY_PIDFD, self._pidfd, os.WEXITED):
                 code = status.si_status
         os.close(self._pidfd)
         self.ended.set_result(code)
@@ -28,14 +34,14 @@ class Child:
     def kill(self) -> None:
         if not self.ended.done():
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+                syscalls.pidfd_signal(self._pidfd, signal.SIGKILL)
 
 
 async def run(
     command: Sequence[str], env: Mapping[str, str], timeout: float, stdin: str = ""
 ) -> tuple[int, str]:
     """Its exit code and its output. One that cannot be run, or that hangs, has failed."""
-    with open(os.memfd_create("input"), "rb") as source, open(os.memfd_create("output"), "rb") as output:
+    with open(syscalls.memfd("input"), "rb") as source, open(syscalls.memfd("output"), "rb") as output:
         os.pwrite(source.fileno(), stdin.encode(), 0)
         try:
             child = Child(command, env, source.fileno(), output.fileno())

@@ -66,8 +66,8 @@ class _Environment(_Networked):
     storage_mb: _Megabytes | None = None
     memory: str | None = None
     storage: str | None = None
-    gpus: int = 0
-    gpu_types: Any = None
+    gpus: Annotated[int, Meta(ge=0)] = 0
+    gpu_types: list[str] | None = None
     tpu: Any = None
     mcp_servers: Any = None
     env: dict[str, str] = {}
@@ -182,7 +182,7 @@ def _size(megabytes: int | None, older: str | None, what: str) -> int | None:
 def _environment(task: Path, folder: str, section: _Environment, variables: Mapping[str, str]) -> Environment:
     if section.os.lower() != "linux":
         raise InvalidInput(f"task.toml asks for the system {section.os}, and sandboxes run Linux")
-    for key in ("gpus", "tpu", "mcp_servers"):
+    for key in ("tpu", "mcp_servers"):
         if getattr(section, key):
             raise InvalidInput(f"task.toml asks for {key}, which a task's sandbox does not offer")
     context = inside(task, folder)
@@ -194,6 +194,8 @@ def _environment(task: Path, folder: str, section: _Environment, variables: Mapp
         source=section.docker_image or Build(context, dockerfile),
         build_timeout=section.build_timeout_sec,
         cpus=section.cpus,
+        gpus=section.gpus,
+        gpu_types=tuple(section.gpu_types or ()),
         memory=_size(section.memory_mb, section.memory, "memory"),
         storage=_size(section.storage_mb, section.storage, "storage"),
         network=_network(section),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import posixpath
+import re
 import tempfile
 import time
 from collections.abc import AsyncIterator
@@ -12,7 +13,7 @@ from pathlib import Path
 from rollbox.client import arguments
 from rollbox.client.aio import Host
 from rollbox.client.sandbox import Sandbox
-from rollbox.errors import Fault, FileError, RollboxError
+from rollbox.errors import Fault, FileError, InvalidInput, RollboxError
 from rollbox.images.host import describe_host
 from rollbox.images.image import Image, ImageConfig
 from rollbox.machine.mounts import is_within
@@ -21,7 +22,7 @@ from rollbox.rollouts.tasks._image import default_network, obtain_image
 from rollbox.rollouts.tasks._options import Options, resolve
 from rollbox.rollouts.tasks._shell import decode
 from rollbox.rollouts.tasks._task import TESTS, Environment, Healthcheck, NetworkPolicy, Phase, Task
-from rollbox.spec import KIB, Result
+from rollbox.spec import KIB, Gpu, Result
 
 _IDLE = "sleep infinity"
 _READY = b"rollbox: started"
@@ -89,6 +90,8 @@ class Stage:
         self, stack: contextlib.AsyncExitStack, setup: str | None, agent: Phase | None = None
     ) -> None:
         self._env = resolve(self._environment.env, self._options.variables)
+        if self._environment.gpus and self._environment.gpu_types:
+            _check_gpu_types(self._environment.gpu_types, (await self._host.info()).gpus)
         started = time.monotonic()
         # As in Docker, a task's policy binds the running container and not its build.
         image = await obtain_image(
@@ -96,10 +99,8 @@ class Stage:
         )
         self._config = image.config if image else ImageConfig()
         self._image, built = image, time.monotonic()
-        self._reserves = bool(self._disk) or (await self._host.info(devices=False)).policy not in (
-            "shared",
-            "unpinned",
-        )
+        policy = (await self._host.info(devices=False)).policy
+        self._reserves = bool(self._disk or self._environment.gpus) or policy not in ("shared", "unpinned")
         async with await self.create(image, self._network) as box:
             try:
                 if not image or image.on_host:
@@ -152,6 +153,7 @@ class Stage:
             cpus=options.cpus or environment.cpus,
             memory=options.memory or environment.memory,
             disk=self._disk,
+            gpus=environment.gpus,
             network=network,
             env=self._env,
             workdir=environment.workdir,
@@ -184,6 +186,17 @@ class Stage:
             if self._environment.healthcheck:
                 await _await_health(box, self._environment.healthcheck)
             yield box
+
+
+def _check_gpu_types(wanted: tuple[str, ...], gpus: tuple[Gpu, ...]) -> None:
+    """A rollout may get any of the host's GPUs, so each must do."""
+    for gpu in gpus:
+        if gpu.model and not any(
+            re.search(rf"\b{re.escape(name)}(?!\d)", gpu.model, re.I) for name in wanted
+        ):
+            raise InvalidInput(
+                f"the task's gpu_types are {', '.join(wanted)}, and the host has an {gpu.model}"
+            )
 
 
 async def _check_shell(box: Sandbox, user: str | None) -> None:

@@ -38,6 +38,8 @@ class Environment(Struct, frozen=True, kw_only=True):
     cpus: float | None = None
     memory: int | None = None
     storage: int | None = None
+    gpus: int = 0
+    gpu_types: tuple[str, ...] = ()
     network: NetworkPolicy | None = None
     env: dict[str, str] = {}
     workdir: str | None = None

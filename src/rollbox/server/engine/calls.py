@@ -86,9 +86,8 @@ class SandboxCalls:
 
     def _size(self, request: SandboxRequest) -> Load:
         settings = self._hub.settings
-        return Load(
-            1, request.cpus or settings.cpus, settings.memory if request.memory is None else request.memory
-        )
+        memory = settings.memory if request.memory is None else request.memory
+        return policy.load_of(self.token, request, request.cpus or settings.cpus, memory)
 
     async def _resolved(self, request: SandboxRequest) -> SandboxRequest:
         return structs.replace(request, image=await self._images.resolve(request.image))

@@ -13,6 +13,7 @@ from rollbox.errors import Busy, InvalidInput
 from rollbox.guest import wire
 from rollbox.images.reference import normal_registry
 from rollbox.isolation.backend import Shape
+from rollbox.machine.vendors import VARIABLES
 from rollbox.server.control import Load
 from rollbox.server.tokens import Token, within
 from rollbox.spec import Network, format_size
@@ -91,11 +92,25 @@ def job(request: JobRequest) -> JobRequest:
     return request
 
 
+def load_of(token: Token, request: SandboxRequest, cpus: float, memory: int) -> Load:
+    listed = [
+        each.strip() for name in VARIABLES & request.env.keys() for each in request.env[name].split(",")
+    ]
+    if token.neuron_devices is not None and not all(each.isdecimal() for each in listed):
+        raise InvalidInput(f"the token {token.name} has a quota of Neuron devices: name them by number")
+    gpus = len(request.gpus) if isinstance(request.gpus, tuple) else request.gpus
+    neuron = request.neuron_devices or len(set(listed)) or int(request.neuron_cores > 0)
+    return Load(1, cpus, memory, gpus, request.gpu_memory or 0, neuron)
+
+
 def check_quota(token: Token, held: Load, wanted: Load) -> None:
     for name, show in (
         ("sandboxes", "{} sandboxes".format),
         ("cpus", "{:g} CPUs".format),
         ("memory", format_size),
+        ("gpus", "{} GPUs".format),
+        ("gpu_memory", lambda size: f"{format_size(size)} of GPU memory"),
+        ("neuron_devices", "{} Neuron devices".format),
     ):
         most, has, asks = (getattr(each, name) for each in (token, held, wanted))
         if most is None or has + asks <= most + 1e-9:

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct, structs
@@ -38,7 +38,9 @@ class Box:
         self.instance = instance
         self.tenant = tenant
         self.info = structs.replace(instance.info, image=image)
-        self.load = Load(1, self.info.cpus, self.info.memory)
+        whole = Counter(each.kind for each in self.info.devices if not each.memory_mib)
+        share = instance.request.gpu_memory or 0
+        self.load = Load(1, self.info.cpus, self.info.memory, whole["gpu"], share, whole["neuron"])
         self.created = time.time()
         self.expires = instance.request.ttl and self.created + instance.request.ttl
         self.tied = not self.expires

@@ -91,6 +91,7 @@ class Ended(Struct):
     truncated: bool
     seconds: float
     cpu_wait: float
+    gpu_oom: bool
 
 
 class Finished(Ended):
@@ -117,8 +118,9 @@ def _finished(result: Result, encoding: Encoding) -> Finished:
         for data in (result.stdout, result.stderr)
     )
     return Finished(
-        result.status, result.exit_code, result.truncated, result.seconds, result.cpu_wait, stdout, stderr
-    )
+        result.status, result.exit_code, result.truncated, result.seconds, result.cpu_wait, result.gpu_oom,
+        stdout, stderr,
+    )  # fmt: skip
 
 
 def _read(output: Output) -> Read:
@@ -126,7 +128,7 @@ def _read(output: Output) -> Read:
         [Piece("stderr" if stream else "stdout", data) for stream, data in output.pieces],
         output.result,
     )
-    ended = Ended(end.status, end.exit_code, False, end.seconds, end.cpu_wait) if end else None
+    ended = Ended(end.status, end.exit_code, False, end.seconds, end.cpu_wait, end.gpu_oom) if end else None
     return Read(pieces, output.offset, ended)
 
 

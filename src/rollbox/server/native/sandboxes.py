@@ -13,7 +13,7 @@ from rollbox.images.image import Image
 from rollbox.server.commands import handle_of
 from rollbox.server.native.operation import Api, Seconds, Strict
 from rollbox.server.site import Caller
-from rollbox.spec import Placement, Usage
+from rollbox.spec import Device, Placement, Usage
 
 DEFAULT_TTL = 300.0
 
@@ -43,6 +43,11 @@ class NewSandbox(Shape):
     user: str | None = None
     mounts: list[str] = []
     reserve: bool | Literal["core", "core-sibling", "core-pool", "thread"] = False
+    gpus: int | list[str | int] | None = None
+    gpu_memory: int | str | None = None
+    gpu_device: str | int | None = None
+    neuron_devices: int | None = None
+    neuron_cores: int | None = None
     ttl: Seconds | None = None
     labels: dict[str, str] = {}
 
@@ -69,6 +74,7 @@ class SandboxState(Struct):
     paused: bool
     created: float
     expires: float | None
+    devices: tuple[Device, ...]
 
 
 class Lease(Strict):
@@ -97,7 +103,7 @@ def _state(box: Sandbox) -> SandboxState:
     details = handle_of(box).details
     return SandboxState(
         box.id, details.info.image, box.isolation, box.placement, details.info.cpus, details.info.memory,
-        box.workdir, box.labels, box.paused, details.created, details.expires,
+        box.workdir, box.labels, box.paused, details.created, details.expires, box.devices,
     )  # fmt: skip
 
 

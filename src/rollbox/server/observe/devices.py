@@ -26,6 +26,8 @@ def series(info: HostInfo) -> Iterator[tuple[str, str, Mapping[tuple[object, ...
     for each in info.neuron:
         cores |= {(each.id, "free"): each.free_cores, (each.id, "taken"): each.cores - each.free_cores}
     yield "neuron_cores", "The cores of each Neuron device.", cores, ["device", "state"]
-    lost: dict[tuple[object, ...], float] = {(each.device, each.name): 1 for each in info.problems if each.device}
+    lost: dict[tuple[object, ...], float] = {
+        (each.device, each.name): 1 for each in info.problems if each.device
+    }
     yield "device_lost", "A device that is not offered, or not in full.", lost, ["device", "cause"]
     yield "devices_lost", "How many such devices there are.", {(): len({device for device, _ in lost})}, []

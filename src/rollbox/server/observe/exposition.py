@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from rollbox.engine.figures import BOUNDS, Figures, Histogram
+from rollbox.server.observe import devices
 from rollbox.spec import HostInfo
 
 MEDIA_TYPE = CONTENT_TYPE_PLAIN_0_0_4
@@ -73,6 +74,7 @@ def _families(
     yield _series("pressure_seconds_total", "Time in which a task waited.", _by_one(pressure), ["resource"])
     problems = _by_one({problem.name: 1 for problem in info.problems})
     yield _series("problem", "What this machine gives in a weaker form.", problems, ["name"])
+    yield from itertools.starmap(_series, devices.series(info))
     yield _series("build_info", "The release.", _by_one({info.version: 1}), ["version"])
     yield _series("http_requests_total", "Answered requests.", requests.counts, ["api", "status"])
     yield _histograms("http_request", "Time to answer a request.", requests.seconds, "api")
