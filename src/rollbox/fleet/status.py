@@ -51,6 +51,9 @@ def read_status(store: Store | None, group: Group | None, jobs_per_worker: int =
     present = workers(store) if store else []
     reasons: list[Reason] = []
     if group and shape:
+        # The record of a worker that died or broke outlives its instance.
+        existing = {"", *(each.id for each in shape.instances)}
+        present = [worker for worker in present if worker.alive or worker.instance_id in existing]
         short = sum(each.counts for each in shape.instances) < shape.desired
         reasons += launch_reasons(shape, group.activities() if short else [])
     if store and demand:
@@ -114,7 +117,8 @@ def queue_reasons(
             "unfit", f"{demand.unfit} of the waiting jobs fit no worker that has looked at them", fix
         )
     for worker in present:
-        if worker.reason and waker.BROKEN + worker.instance_id not in breaks:
+        speaks = worker.alive or worker.state == "broken"
+        if speaks and worker.reason and waker.BROKEN + worker.instance_id not in breaks:
             yield Reason("worker", f"{worker.name} is not claiming: {worker.reason}")
     if shape is None:
         if demand.pending and not any(worker.alive for worker in present):
