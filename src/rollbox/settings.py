@@ -26,6 +26,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     home: str = ""
     runtime_dir: str = ""
     disk_dir: str = ""
+    background_cleanup: bool = False
     isolation: str = "container"
     strict: bool = False
     policy: Policy = "shared"

@@ -19,6 +19,7 @@ _COMMANDS = {
     "job": "submit jobs to a queue on S3 or in a directory, and follow them",
     "worker": "run a queue's jobs on this machine",
     "serve": "serve this machine's sandboxes over HTTP",
+    "runners": "run GitHub Actions jobs, each in a fresh sandbox",
     "token": "make and manage the tokens of `rollbox serve`",
     "fleet": "show, scale and recycle a group of EC2 machines",
     "host": "show, check and prepare this machine",

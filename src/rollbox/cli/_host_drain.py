@@ -1,4 +1,4 @@
-"""`rollbox host drain`: stops a served host taking new sandboxes, and waits for those that it has."""
+"""`rollbox host drain`: stops a served host and the CI runners taking new work, and waits for what they have."""
 
 import argparse
 import json

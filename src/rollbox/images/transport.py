@@ -202,6 +202,14 @@ def _origin(url: Url) -> tuple[str | None, str | None, int]:
     return url.scheme, url.host, url.port or (443 if url.scheme == "https" else 80)
 
 
+def pool_for(url: Url) -> urllib3.PoolManager:
+    """For a server that is no registry: the system's authorities, and the proxy that the environment names."""
+    if not (proxy := _proxy(url)):
+        return urllib3.PoolManager(maxsize=8)
+    login = urllib3.make_headers(proxy_basic_auth=unquote(proxy.auth)) if proxy.auth else None
+    return urllib3.ProxyManager(proxy._replace(auth=None).url, proxy_headers=login, maxsize=8)
+
+
 def _proxy(url: Url) -> Url | None:
     if is_loopback(url):
         return None

@@ -20,6 +20,7 @@ from rollbox.isolation.backend import Changes, Shape
 from rollbox.isolation.keeper import Death, KeeperProcess
 from rollbox.isolation.nursery import Ground, Nursery, Once
 from rollbox.isolation.plan import NEW_PID, Plan
+from rollbox.isolation.remains import Remains
 from rollbox.isolation.trees import Trees
 from rollbox.isolation.warm import start_warm_parent
 from rollbox.machine.cgroups import Cgroups, Group, Limits
@@ -62,9 +63,12 @@ class Container:
         self._networks = networks
         self.link: Link | None = None
         self.buried = False
+        self.remains: Remains | None = None
 
     def started(self) -> None:
         self.whole = self.nursery.proven = True
+        if self.remains:
+            self.remains.hold(self.open_proc("ns/mnt"))
 
     def is_usable(self) -> bool:
         return not (self.nursery.retired or self.death.done())
@@ -352,7 +356,11 @@ class ContainerBackend:
                 )
                 child, death = nursery.keeper.spawn(plan, [theirs.fileno(), *extras], NEW_PID, cleanup)
             undo.pop_all()
+            remains = None
+            if shape.disk and self._settings.background_cleanup:
+                remains = Remains(None if polled else extras[len(shape.mounts)])
         container = Container(nursery, shape, group, address, child, layout, self.networks)
+        container.remains = remains
         death.add_done_callback(lambda _: self._bury(container, death.result(), directory))
         return container, ours
 
@@ -360,7 +368,11 @@ class ContainerBackend:
         self.cgroups.release(container.group, container.whole and death.wait_status is not None)
         container.buried = True
         rest: list[Awaitable[None]] = []
-        if removal := self._leave(container.nursery, directory):
+        removal = self._leave(container.nursery, directory)
+        if container.remains:
+            self._cleanups.add(task := asyncio.ensure_future(container.remains.drop()))
+            task.add_done_callback(self._cleanups.discard)
+        elif removal:
             rest.append(removal)
         if container.link:
             death = structs.replace(death, fault=container.link.fault)
@@ -430,5 +442,6 @@ class ContainerBackend:
         if self._networks:
             await self._networks.close()
         await self.keeper.stop()
+        await asyncio.gather(*self._cleanups, return_exceptions=True)
         if self._idmap is not None:
             os.close(self._idmap)

@@ -32,7 +32,7 @@ _KEEP_ALIVE_SECONDS = 620
 _FINISH_SECONDS = 5.0
 
 
-def _bind(listen: str, keyring: Keyring) -> socket.socket:
+def bind(listen: str, *, tokenless: bool) -> socket.socket:
     host, colon, port = listen.strip().rpartition(":")
     if (
         not colon
@@ -45,7 +45,7 @@ def _bind(listen: str, keyring: Keyring) -> socket.socket:
     try:
         found = socket.getaddrinfo(host.strip("[]") or "127.0.0.1", int(port), type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        if keyring.open and not is_loopback(str(address[0])):
+        if tokenless and not is_loopback(str(address[0])):
             raise InvalidInput(
                 f"will not listen on {listen} without a token, since anybody could run code here. "
                 "Fix: set ROLLBOX_TOKEN, or run `rollbox token add NAME`"
@@ -89,7 +89,7 @@ def _check_exceptions(settings: Settings, port: int) -> None:
             )
 
 
-def _notify(message: str) -> None:
+def notify(message: str) -> None:
     """systemd's readiness protocol."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
@@ -123,7 +123,7 @@ async def serve(settings: Settings) -> None:
             log("certificate unchanged", "error", cause=str(error))
 
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(_bind(settings.listen, keyring))
+        listener = stack.enter_context(bind(settings.listen, tokenless=keyring.open))
         host, port = listener.getsockname()[:2]
         _check_exceptions(settings, port)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -167,10 +167,10 @@ async def serve(settings: Settings) -> None:
                 "warning",
                 cause="tokens cross the network unencrypted. Fix: set tls_cert and tls_key",
             )
-        _notify(f"READY=1\nSTATUS=listening on {url}")
+        notify(f"READY=1\nSTATUS=listening on {url}")
 
         interrupted = await stop.get() == signal.SIGINT
-        _notify("STOPPING=1")
+        notify("STOPPING=1")
         for server in servers:
             server.close()
         if interrupted:

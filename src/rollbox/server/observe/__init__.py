@@ -13,20 +13,20 @@ from starlette.routing import Route, Router
 
 from rollbox.engine.figures import BOUNDS, Figures
 from rollbox.machine import counters
-from rollbox.server.observe import exposition, readings
+from rollbox.server.observe import exposition, readings, runners
 from rollbox.server.site import RouteSet, Site
 
 _PATHS = ("/", "/live.json", "/metrics")
 _LISTED = 200
 
 
-def _page() -> Response:
+def live_page() -> Response:
     """Its policy lets it run its own script and reach this server, and nothing else."""
     folder = resources.files(__name__)
     html = folder.joinpath("page.html").read_text("utf-8")
     allowed = []
-    for kind, name in (("style", "page.css"), ("script", "page.js")):
-        text = folder.joinpath(name).read_text("utf-8")
+    for kind, names in (("style", ["page.css"]), ("script", ["runners.js", "page.js"])):
+        text = "".join(folder.joinpath(name).read_text("utf-8") for name in names)
         html = re.sub(f"<{kind}>", lambda tag, text=text: tag[0] + text, html, count=1)  # type: ignore[misc]
         allowed.append(
             f"{kind}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
@@ -45,6 +45,7 @@ def routes(site: Site) -> RouteSet:
     async def metrics(request: Request) -> Response:
         info = await site.authenticate(request).host.info()
         text = exposition.render(await figures(), counters.pressure(), info, requests)
+        text += exposition.text(runners.families(await runners.on_this_machine(site.settings)))
         return Response(text, media_type=exposition.MEDIA_TYPE)
 
     async def live(request: Request) -> Response:
@@ -56,6 +57,7 @@ def routes(site: Site) -> RouteSet:
             "bounds": BOUNDS,
             "ticks": counters.cpu_ticks(),
             "pressure": counters.pressure(),
+            "runners": await runners.on_this_machine(site.settings),
             "own": len(own),
             "time": time.time(),
             "sandboxes": [{"info": d.info, "paused": d.paused, "created": d.created} for d in own[:_LISTED]],
@@ -63,7 +65,7 @@ def routes(site: Site) -> RouteSet:
         return Response(msgspec.json.encode(body), 200, {"Cache-Control": "no-store"}, "application/json")
 
     async def page(request: Request) -> Response:
-        return _page()
+        return live_page()
 
     return RouteSet(
         claims=lambda scope: scope["type"] == "http" and scope["path"] in _PATHS,

@@ -88,5 +88,9 @@ class _Fixed(Collector):
         return self._families
 
 
+def text(families: Iterable[Metric]) -> bytes:
+    return generate_latest(_Fixed(families))
+
+
 def render(figures: Figures, pressure: Mapping[str, float], info: HostInfo, requests: Requests) -> bytes:
     return generate_latest(_Fixed(_families(figures, pressure, info, requests)))

@@ -102,6 +102,8 @@ function showSandboxes(now) {
 }
 
 function show(now) {
+  showRunners(now.runners, !now.figures);
+  if (!now.figures) return;
   const started = (sample) => sum(sample.figures.counts.starts.counts);
   if (samples.length && started(now) < started(samples.at(-1))) samples.length = 0; // A new engine counts from zero.
   const previous = samples.at(-1) ?? now, { info } = now;

@@ -1,0 +1,260 @@
+"""A slot's supervisor: a process with an engine of its own, which makes one sandbox after another.
+
+Its engine gives the slot its own range of ids, and as a process apart it carries a job through a restart of the
+daemon. It never has the App's key or a token: only the configuration of one single-use runner at a time.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rollbox.client.aio import Host, connect
+from rollbox.client.sandbox import Sandbox
+from rollbox.errors import Busy, InvalidInput, RollboxError, Unsupported
+from rollbox.machine.ids import find_ids
+from rollbox.runners import _gpus, _start, _wire
+from rollbox.runners._output import Output
+from rollbox.runners._wire import Ending, Order, Recipe, Report
+from rollbox.spec import Mount
+
+_FIRST_CONTACT_SECONDS = 60
+_SILENCE_SECONDS = 3
+_WATCH_SECONDS = 3
+_MOST_WARNINGS = 20
+# The runner reads these from its own folder, so they go along to a newer release.
+_RUNNER_SETTINGS = (".env", ".path")
+
+
+class Supervisor:
+    def __init__(self, recipe: Recipe, stamp: str) -> None:
+        self._recipe = recipe
+        self._report = Report(stamp=stamp, docker=recipe.docker != "off", release=recipe.release)
+        self._daemon: asyncio.StreamWriter | None = None
+        self._orders: asyncio.Queue[Order] = asyncio.Queue()
+        self._stop = asyncio.Event()
+        self._leaving = False
+        self._copies = False
+
+    def _tell(self, **changes: Any) -> None:
+        if changes and all(getattr(self._report, name) == value for name, value in changes.items()):
+            return
+        for name, value in changes.items():
+            setattr(self._report, name, value)
+        if self._daemon:
+            _wire.send(self._daemon, self._report)
+
+    def warn(self, message: object, *_: object, **__: object) -> None:
+        if str(message) not in self._report.warnings:
+            self._tell(warnings=[*self._report.warnings, str(message)][:_MOST_WARNINGS])
+
+    def _leave(self) -> None:
+        self._leaving = True
+        self._orders.put_nowait(Order("quit"))
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._daemon = writer
+        self._tell()
+        with contextlib.closing(writer):
+            while order := await _wire.receive(reader, Order):
+                if order.do == "run":
+                    self._orders.put_nowait(order)
+                elif order.do == "quit":
+                    self._leave()
+                elif order.runner == self._report.runner and (
+                    order.do == "kill" or self._report.phase != "busy"
+                ):
+                    self._stop.set()
+        if self._daemon is writer:
+            self._daemon = None
+            self._orders.put_nowait(Order("quit"))
+
+    async def _next_order(self, seconds: float) -> Order | None:
+        """`quit` if the daemon said so, or if there is no daemon to give this slot another runner."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while (order := await self._orders.get()).do == "quit" and self._daemon and not self._leaving:
+                    pass
+                return order
+        return None
+
+    async def serve(self, listener: socket.socket) -> None:
+        await asyncio.start_unix_server(self._attend, sock=listener, limit=_wire.LONGEST_LINE)
+        # The daemon connected before this process began, so that connection is accepted first.
+        async with asyncio.timeout(_FIRST_CONTACT_SECONDS):
+            while not self._daemon and self._orders.empty():
+                await asyncio.sleep(0.001)
+        failures = 0
+        async with contextlib.AsyncExitStack() as stack:
+            host: Host | None = None
+            while self._daemon and not self._leaving:
+                try:
+                    if not host:
+                        host = await connect(settings=self._recipe.settings)
+                        stack.push_async_callback(host.close)
+                    await self._one_sandbox(host)
+                    failures = 0
+                except RollboxError as error:
+                    failures += 1
+                    # The last job's disk may still be in the way.
+                    if failures > 3 or not isinstance(error, Busy):
+                        self._tell(
+                            phase="offline", trouble=str(error), mistake=isinstance(error, InvalidInput)
+                        )
+                    if not isinstance(error, Busy | Unsupported | InvalidInput):
+                        await stack.aclose()
+                        host = None
+                    await self._next_order(min(0.1 * 2 ** min(failures, 10), 15))
+
+    async def _one_sandbox(self, host: Host) -> None:
+        if trouble := await _gpus.trouble(host, self._recipe.slot):
+            raise Unsupported(trouble)
+        async with contextlib.AsyncExitStack() as stack:
+            box, launch = await self._prepare(host, stack)
+            self._tell(phase="ready", trouble="", mistake=False)
+            while not (order := await self._next_order(_WATCH_SECONDS)):
+                if trouble := await _gpus.trouble(host, self._recipe.slot):
+                    raise Unsupported(trouble)
+            if order.do == "run":
+                await self._run(host, box, launch, order)
+
+    async def _prepare(self, host: Host, stack: contextlib.AsyncExitStack) -> tuple[Sandbox, _start.Launch]:
+        recipe = self._recipe
+        if not (folder := recipe.release or recipe.runner_dir):
+            box = await self._sandbox(host, stack)
+            return box, await _start.look(box, box.workdir, None)
+        has_users = find_ids().count > 1
+        user = None
+        if not self._copies:
+            with contextlib.suppress(Unsupported):
+                box = await self._sandbox(host, stack, Mount(folder, _start.FOLDER, "cow"))
+                user = await _start.own_folder(box, has_users)
+        if user is None:
+            # An overlay cannot change files whose owner it cannot map: another user's, or any on NFS.
+            await stack.aclose()
+            box = await self._sandbox(host, stack, Mount(folder, _start.SOURCE))
+            if (user := await _start.own_folder(box, has_users)) is None:
+                raise InvalidInput(
+                    f"cannot copy {folder} into a sandbox. Fix: make it readable, or raise --disk"
+                )
+            self._copies = True
+            self.warn(
+                f"{folder} is copied for each job, which is slow. Fix: keep it on a local disk, as this user's"
+            )
+        for name in _RUNNER_SETTINGS if recipe.release and recipe.runner_dir else ():
+            with contextlib.suppress(FileNotFoundError):
+                await box.write(
+                    f"{_start.FOLDER}/{name}", Path(recipe.runner_dir, name).read_bytes(), user=user
+                )
+        return box, await _start.look(box, _start.FOLDER, user)
+
+    async def _sandbox(self, host: Host, stack: contextlib.AsyncExitStack, *mounts: Mount) -> Sandbox:
+        recipe, slot = self._recipe, self._recipe.slot
+
+        async def start(nested: bool) -> Sandbox:
+            opening = host.sandbox(
+                recipe.image, isolation="container", cpus=len(slot.cpus), memory=slot.memory, disk=slot.disk,
+                reserve="thread", network=recipe.network, sudo=True, nested=nested, env=recipe.env,
+                mounts=[*mounts, *recipe.mounts], **_gpus.options(slot),
+            )  # fmt: skip
+            return await stack.enter_async_context(opening)
+
+        try:
+            return await start(self._report.docker)
+        except Unsupported as error:
+            if recipe.docker != "auto" or not self._report.docker:
+                raise
+            box = await start(False)
+            self._tell(docker=False)
+            self.warn(f"jobs run without Docker: {error}")
+            return box
+
+    async def _run(self, host: Host, box: Sandbox, launch: _start.Launch, order: Order) -> None:
+        output, began = Output(order.jit_config), time.monotonic()
+        status, code, words = "stopped", 0, ""
+        self._stop.clear()
+        self._tell(phase="starting", runner=order.runner, name=order.name, speaks=launch.stock, ending=None)
+        tasks = [
+            running := asyncio.ensure_future(self._follow(box, launch, order.jit_config, output)),
+            asyncio.ensure_future(self._stop.wait()),
+            asyncio.ensure_future(self._watch(host, launch, order.jit_config)),
+        ]
+        try:
+            await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
+            if running.done():
+                status, code = running.result()
+        except RollboxError as error:
+            status, words = "fault", str(error)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        # After a job, the output may hold what the job chose, and is not for the host's log.
+        words = words or ("" if output.took_job else output.last_words())
+        ending = Ending(
+            order.runner,
+            self._report.speaks,
+            output.took_job,
+            output.result,
+            status,
+            code,
+            time.monotonic() - began,
+            words,
+        )
+        self._tell(phase="preparing", runner=0, name="", job="", ending=ending)
+
+    async def _follow(
+        self, box: Sandbox, launch: _start.Launch, secret: str, output: Output
+    ) -> tuple[str, int]:
+        env = launch.env | {_start.VARIABLE: secret}
+        process = await box.spawn(launch.command, env=env, cwd=launch.cwd, user=launch.user)
+        await process.close_stdin()
+        async for stream, data in process:
+            output.feed(stream, data)
+            if launch.stock and output.version and not output.took_job:
+                self._tell(stock_version=output.version)
+            if output.took_job or output.listening:
+                self._tell(phase="busy" if output.took_job else "waiting", job=output.job, speaks=True)
+        result = await process.wait()
+        return result.status, result.exit_code
+
+    async def _watch(self, host: Host, launch: _start.Launch, secret: str) -> None:
+        await asyncio.sleep(_SILENCE_SECONDS)
+        # GitHub's runner says when it listens. Another may never say.
+        if self._report.phase == "starting" and not launch.stock:
+            self._tell(phase="waiting")
+        if launch.as_argument and await asyncio.to_thread(_is_listed, secret):
+            self.warn(
+                "run.sh passes --jitconfig on to another program, where every user of this machine can read it. "
+                f"Fix: have it read {_start.VARIABLE}"
+            )
+        while self._recipe.slot.gpus:
+            self._tell(trouble=await _gpus.trouble(host, self._recipe.slot))
+            await asyncio.sleep(_WATCH_SECONDS)
+
+
+def _is_listed(secret: str) -> bool:
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            if secret.encode() in path.read_bytes():
+                return True
+    return False
+
+
+def main() -> None:
+    """The arguments are a title, the stamp and the listening socket. The recipe comes on standard input."""
+    recipe = msgspec.json.decode(sys.stdin.buffer.read(), type=Recipe)
+    listener = socket.socket(fileno=int(sys.argv[3]))
+    listener.set_inheritable(False)
+    # An engine has only the CPUs that its process may use, so these are the ones that it reserves.
+    os.sched_setaffinity(0, recipe.slot.cpus)
+    supervisor = Supervisor(recipe, sys.argv[2])
+    warnings.showwarning = supervisor.warn
+    asyncio.run(supervisor.serve(listener))
