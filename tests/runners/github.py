@@ -39,6 +39,7 @@ class Job:
     exit_code: int | None = None
     output: str = ""
     started: threading.Event = field(default_factory=threading.Event)
+    held: threading.Event = field(default_factory=threading.Event)
     released: threading.Event = field(default_factory=threading.Event)
     """A script's `hold` returns when this is set."""
     done: threading.Event = field(default_factory=threading.Event)
@@ -253,6 +254,7 @@ class GitHub:
                 del self.runners[runner.id]
                 runner.job.done.set()
         if action == "hold":
+            runner.job.held.set()
             runner.job.released.wait()
         return 200, b""
 

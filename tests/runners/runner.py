@@ -3,11 +3,12 @@
 import io
 import tarfile
 
-# GitHub's passes its arguments on in full view, needs to write beside itself, refuses root, and always exits with 0.
+# GitHub's passes its arguments on in full view, needs to write beside itself, refuses root, and hides most exit codes.
 RUN = """#!/bin/bash
 cd "$(dirname "$0")"
 cp -f run-helper.sh.template run-helper.sh
 ./run-helper.sh $*
+[ $? = 7 ] && [ "$ACTIONS_RUNNER_RETURN_VERSION_DEPRECATED_EXIT_CODE" = 1 ] && exit 7
 echo "Exiting runner..."
 """
 HELPER = """#!/bin/bash

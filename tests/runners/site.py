@@ -102,6 +102,10 @@ class Site:
         assert job.started.wait(scaled(60)), self.log.read_text()
         return job
 
+    def await_held(self, job):
+        eventually(lambda: job.held.is_set() or job.done.is_set(), 90)
+        assert job.held.is_set(), job.output
+
     def finish(self, job, exit_code=0):
         job.released.set()
         assert job.done.wait(scaled(90)), self.log.read_text()

@@ -22,6 +22,7 @@ from rollbox.runners._api import Api, Failed, backoff
 from rollbox.runners._folder import Folder
 from rollbox.runners._github import GitHub
 from rollbox.runners._options import Options
+from rollbox.runners._start import DEPRECATED
 from rollbox.runners._status import Status
 from rollbox.runners._target import api_urls, load_key
 from rollbox.runners._tender import Tender
@@ -55,7 +56,7 @@ class Daemon:
         self._release = self._runner_version = ""
         self._removed = 0
         self._stopping = self._leaving = self._started = self._tidy = self._quarantined = False
-        self._change, self._sweep_wanted, self._version_known = (
+        self._change, self._sweep_wanted, self._update_wanted = (
             asyncio.Event(),
             asyncio.Event(),
             asyncio.Event(),
@@ -105,11 +106,12 @@ class Daemon:
     def heard(self, report: Report) -> None:
         for warning in report.warnings:
             self._warn(warning)
+        if report.ending and report.ending.exit_code == DEPRECATED and report.phase == "preparing":
+            self._update_wanted.set()
         if report.stock_version and not self._runner_version:
             self._runner_version = report.stock_version
             # A supervisor that outlived the last daemon has the release that that one fetched.
             self._release = report.release if self._options.update else ""
-            self._version_known.set()
 
     def _warn(self, warning: str) -> None:
         if warning and warning not in self._warnings and len(self._warnings) < 50:
@@ -292,9 +294,10 @@ class Daemon:
             self.changed()
 
     async def _keep_current(self) -> None:
-        await self._version_known.wait()
+        await self._until(lambda: bool(self._runner_version), [])
         folder, failures = f"{self._settings.home}/runners/{self.prefix}", 0
         while self._options.update:
+            self._update_wanted.clear()
             try:
                 if found := _releases.newer(await self.github.downloads(), self._runner_version):
                     await asyncio.to_thread(_releases.fetch, found[1], f"{folder}/{found[0]}")
@@ -307,4 +310,6 @@ class Daemon:
             except Fault as error:
                 failures += 1
                 self.log("runner not updated", "warning", cause=str(error))
-            await asyncio.sleep(backoff(failures + 5, _UPDATE_SECONDS) if failures else _UPDATE_SECONDS)
+            wait = backoff(failures + 5, _UPDATE_SECONDS) if failures else _UPDATE_SECONDS
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._update_wanted.wait(), wait)

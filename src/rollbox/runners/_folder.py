@@ -16,7 +16,7 @@ from msgspec import Struct
 from rollbox import errors
 from rollbox.engine.ledger import default_runtime_dir, private_folder
 from rollbox.errors import InvalidInput, Unsupported
-from rollbox.machine import cgroup_parent
+from rollbox.machine import cgroup_parent, syscalls
 from rollbox.runners._slots import Room
 from rollbox.runners._wire import Recipe
 from rollbox.settings import Settings
@@ -130,7 +130,7 @@ class Folder:
             Path(self.path, f"{name}.log").unlink(missing_ok=True)
             log = stack.enter_context(open(f"{self.path}/{name}.log", "wb"))
             fcntl.flock(log, fcntl.LOCK_EX)
-            given = stack.enter_context(open(os.memfd_create("recipe"), "w+b"))
+            given = stack.enter_context(open(syscalls.memfd("recipe"), "w+b"))
             given.write(msgspec.json.encode(recipe))
             given.seek(0)
             channel = dial(self.path, name)

@@ -9,6 +9,8 @@ from rollbox.client.sandbox import Sandbox
 from rollbox.errors import InvalidInput
 
 VARIABLE = "ACTIONS_RUNNER_INPUT_JITCONFIG"
+DEPRECATED = 7
+"""The exit code of a runner whose version GitHub no longer takes. It has not said which that is."""
 FOLDER, SOURCE = "/runner", "/opt/runner-source"
 
 # The runner writes beside its own files. Giving it all of them would copy each into the sandbox's layer.

@@ -223,6 +223,8 @@ class Supervisor:
             if output.took_job or output.listening:
                 self._tell(phase="busy" if output.took_job else "waiting", job=output.job, speaks=True)
         result = await process.wait()
+        if launch.stock and result.exit_code == _start.DEPRECATED and not output.took_job:
+            self._tell(stock_version="0.0.0")
         return result.status, result.exit_code
 
     async def _watch(self, host: Host, launch: _start.Launch, secret: str) -> None:

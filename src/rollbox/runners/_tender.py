@@ -72,7 +72,7 @@ class Tender:
         self._crashes = self._failures = 0
         self._not_before = self._next_question = 0.0
         self._cause = ""
-        self._seen_busy = self._given = 0
+        self._seen_busy = self._given = self._removed = 0
         self._gone_since = math.inf
         self._unlisted_since: tuple[int, float] = (0, 0)
 
@@ -243,6 +243,7 @@ class Tender:
             elif (removal := await github.remove(report.runner)) == "busy":
                 self._seen_busy = report.runner
             elif removal == "removed" or report.speaks or now >= self._gone_since + _GONE_GRACE_SECONDS:
+                self._removed = report.runner
                 self._order(Order("stop", report.runner))
             else:
                 self._gone_since, wait = min(self._gone_since, now), _GONE_GRACE_SECONDS
@@ -259,7 +260,10 @@ class Tender:
 
     async def _account(self, ending: Ending) -> None:
         took_job = ending.took_job or self._seen_busy == ending.runner
-        if not took_job and ending.status != "stopped":
+        # One that was removed may notice, and end before it is told to.
+        if not took_job and (ending.status == "stopped" or ending.runner == self._removed):
+            return
+        if not took_job:
             # GitHub forgets a runner after its one job. That tells a quick job from a crash where the runner is silent.
             try:
                 took_job = await self._daemon.github.remove(ending.runner) != "removed" and not ending.speaks
@@ -274,7 +278,7 @@ class Tender:
             self._log("job ended", "error" if result == "lost" else "info", result=result, **how)
             if result == "lost":
                 self._daemon.want_sweep()
-        elif ending.status != "stopped":
+        else:
             if ending.seconds >= _HEALTHY_SECONDS:
                 self._crashes = 0
             words = f": {ending.last_words}" * bool(ending.last_words)

@@ -1,0 +1,70 @@
+"""Each mistake ends the start with its cause and exit code 2, and leaves nothing behind."""
+
+import pytest
+
+from rollbox.cli import main
+from tests.runners import runner
+from tests.runners.github import Refusal
+from tests.runners.site import write_key
+
+
+def refused(site, monkeypatch, capsys, **flags):
+    for name, value in site.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("rollbox.server.logs.capture_libraries", lambda: None)
+    monkeypatch.setattr("warnings.showwarning", None)
+    assert main(site.arguments(**flags)) == 2
+    assert (site.github.runners, site.supervisors()) == ({}, [])
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"app_id": None}, "give --app-id"),
+        ({"app_id": "1"}, "refused the key of App 1"),
+        ({"org": None}, "--org NAME or --repo"),
+        ({"org": "../x"}, "not a name"),
+        ({"repo": "acme/.."}, "not OWNER/NAME"),
+        ({"group": "Nobody"}, "no runner group 'Nobody': it has 'Default', 'GPU hosts'"),
+        ({"slots": 0}, "--slots takes a whole number"),
+        ({"slots": 9999}, "9999 slots do not fit"),
+        ({"memory": "9999TiB"}, "does not fit"),
+        ({"github_url": "http://git.invalid"}, "unencrypted"),
+        ({"runner_dir": "/usr"}, "no run.sh in /usr"),
+        ({"runner_dir": None}, "give --runner-dir"),
+        ({"key_file": "/no/such.pem"}, "cannot read the key file /no/such.pem"),
+        ({"key_file": "-----BEGIN RSA PRIVATE KEY-----MIIE"}, "not shown"),
+        ({"listen": "0.0.0.0:0"}, "without a token"),
+        ({"mount": "/usr:/cache:cache"}, "poison"),
+    ],
+)
+def test_a_wrong_flag(site, monkeypatch, capsys, flags, cause):
+    assert cause in refused(site, monkeypatch, capsys, **flags)
+
+
+def key_in_the_runners_folder(site):
+    site.key = site.key.rename(site.runner_dir / "app.pem")
+
+
+MISTAKES = {
+    "world-readable": lambda site: site.key.chmod(0o644),
+    "no RSA private key": lambda site: site.key.write_text("Iv1.abc"),
+    "a current private key of that App": lambda site: write_key(site.key, "another's"),
+    "which jobs see": key_in_the_runners_folder,
+    "lacks the permission organization_self_hosted_runners": lambda site: site.github.permissions.clear(),
+    "s behind GitHub's": lambda site: setattr(site.github, "clock_offset", 900),
+    "s ahead of GitHub's": lambda site: setattr(site.github, "clock_offset", -900),
+}
+LATER_MISTAKES = {
+    "will not register a runner": lambda site: site.github.mishaps.append(("jitconfig", Refusal(403, "No"))),
+    "Windows line ends": lambda site: runner.write(site.runner_dir, {"run.sh": "#!/bin/sh\r\ntrue\r\n"}),
+}
+
+
+@pytest.mark.parametrize(
+    "cause", [*MISTAKES, *(pytest.param(each, marks=pytest.mark.slow) for each in LATER_MISTAKES)]
+)
+def test_a_wrong_key_app_clock_or_runner(site, monkeypatch, capsys, cause):
+    (MISTAKES | LATER_MISTAKES)[cause](site)
+    assert cause in refused(site, monkeypatch, capsys)

@@ -1,0 +1,55 @@
+"""Runners in an image: the one in deploy/, and one with Debian's real dockerd."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from rollbox.build import _dockerfile, _plan
+from rollbox.images.image import ImageConfig
+from tests.runners import runner
+from tests.support.docker import SHELL, docker_image
+
+DOCKERFILE = Path(__file__).parents[2] / "deploy/runner-image/Dockerfile"
+
+
+def test_the_builder_reads_the_runner_image():
+    outline = _plan.outline(_dockerfile.parse(DOCKERFILE.read_bytes()), {}, None)
+    (base,) = outline.images
+    (stage,) = _plan.plan(outline, {base: ImageConfig()}).values()
+    assert "cuda" in base
+    assert (stage.config.user, stage.config.workdir) == ("runner", "/runner")
+
+
+@pytest.mark.slow
+def test_the_runner_may_be_in_the_images_directory(site, host):
+    with host.sandbox(workdir="/home/user", user="user") as box:
+        for name, text in runner.files("2.300.0").items():
+            box.write(name, text)
+        box.exec("chmod -R +x .")
+        box.checkpoint(name="with-runner")
+    assert site.start(image="with-runner", runner_dir=None).job("whoami; pwd") == "user\n/home/user/_work\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two slots need two CPUs")
+def test_each_job_has_a_docker_of_its_own(site, host, tmp_path):
+    site.start(image=docker_image(host, tmp_path), docker="on", slots=2, memory="768MiB", disk="512MiB")
+    first = site.begin(
+        f"""
+        docker load -qi {SHELL} >/dev/null
+        printf 'FROM shell\\nRUN echo built >/built\\n' >Dockerfile
+        docker build -qt mine . >/dev/null 2>&1
+        docker run -d --name service mine sleep 600 >/dev/null
+        docker run --rm -v "$PWD:/w" mine sh -c 'cat /built >/w/out'
+        cat out; hold; docker ps --format '{{{{.Names}}}}'
+        """,
+        labels=["docker"],
+    )
+    site.await_held(first)
+    nothing = "docker ps -aq; docker images -q"
+    neighbour = site.begin(f"{nothing}; hold")
+    site.await_held(neighbour)
+    assert site.finish(first) == "built\nservice\n"
+    assert site.job(nothing) == ""
+    assert site.finish(neighbour) == ""

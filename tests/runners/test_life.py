@@ -1,0 +1,221 @@
+"""Drains, restarts, crashes and updates, each with a daemon of its own."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import urllib3
+
+from rollbox.machine.ids import find_ids
+from tests.runners import runner
+from tests.runners.github import REPO, Refusal
+from tests.runners.site import open_site
+from tests.support.served import Server
+from tests.support.timing import eventually, scaled
+
+pytestmark = pytest.mark.slow
+REGISTER = "POST .*/generate-jitconfig"
+
+
+def test_sigterm_lets_a_job_finish_even_one_that_is_assigned_just_then(site):
+    github = site.github
+    site.start().await_states("waiting")
+    (waiting,), late = github.waiting(), []
+
+    def assign_first():
+        late.append(github.submit("hold; echo finished"))
+        assert github.assign(waiting)
+
+    github.mishaps.append(("DELETE", assign_first))
+    site.daemon.terminate()
+    eventually(lambda: late and late[0].started.is_set())
+    unserved = github.submit("true")
+    assert site.get("/healthz").status == 503
+    assert site.finish(late[0]) == "finished\n"
+    assert site.daemon.wait(scaled(60)) == 0
+    assert (github.runners, github.queue, site.supervisors()) == ({}, [unserved], [])
+    assert not [*(site.folder / "disks").iterdir(), *(site.folder / "run").glob("runners-*/*")]
+
+
+def test_host_drain_waits_and_is_undone_and_forced(site):
+    job = site.start().begin("hold")
+    assert site.run("host", "drain", "--timeout", "0").returncode == 1
+    site.finish(job)
+    assert site.run("host", "drain").stdout == "Drained.\n"
+    assert (site.github.runners, site.supervisors(), site.slots()[0]["state"]) == ({}, [], "drained")
+    assert site.run("runners", "--status").returncode == 1
+
+    assert site.run("host", "drain", "--undo").returncode == 0
+    site.begin("sleep 600")
+    assert json.loads(site.run("host", "drain", "--force", "--json").stdout)["ended"] == 1
+    assert site.slots()[0]["jobs"]["lost"] == 1
+
+
+def test_a_job_and_a_waiting_runner_outlive_the_daemon(site):
+    job = site.start().begin("echo kept >file; hold; cat file")
+    site.daemon.kill()
+    site.daemon.wait()
+    assert "daemon is not" in site.run("host", "drain").stderr
+    assert "still have runners of acme" in site.run(*site.arguments(org="other")).stderr
+    site.start().await_states("busy")
+    assert site.finish(job) == "kept\n"
+    site.await_states("waiting")
+    (waiting,) = site.github.waiting()
+
+    site.daemon.send_signal(signal.SIGUSR1)
+    assert site.daemon.wait(scaled(30)) == 0
+    site.start().await_states("waiting")
+    assert site.github.waiting() == [waiting]
+
+    site.daemon.kill()
+    site.daemon.wait()
+    site.start(labels="new").job("true", labels=["new"])
+    assert waiting.id not in site.github.runners
+    assert not site.events("runner crashed")
+
+
+def test_slots_end_with_their_last_job_when_no_daemon_comes(site):
+    job = site.start().begin("hold")
+    site.daemon.kill()
+    site.finish(job)
+    eventually(lambda: not site.supervisors())
+
+
+def test_mishaps_are_survived_and_only_our_leftovers_are_removed(site):
+    github = site.github
+    github.page_size = 2
+    foreign = [github.add_runner(name) for name in ("laptop", "rollbox-other-0123abcd-0-abcdef", "x", "y")]
+    site.start().await_states("waiting")
+    prefix = github.waiting()[0].name.rsplit("-", 2)[0]
+    foreign.append(github.add_runner(f"{prefix}-by-hand"))
+    github.add_runner(f"{prefix}-5-abcdef")
+    github.tokens.clear()
+    github.mishaps += [(REGISTER, lambda: None), (REGISTER, "lose"), (REGISTER, Refusal(502, "Bad Gateway"))]
+    site.job("true")
+    eventually(lambda: site.get("/healthz").status == 503)
+    site.job("true")
+    site.await_states("waiting")
+    eventually(lambda: list(github.runners.values()) == [*foreign, *github.waiting()])
+    metrics = site.get("/metrics").data.decode()
+    for kind in ("unreachable", "outage"):
+        assert f'rollbox_runner_registration_errors_total{{kind="{kind}",slot="0"}} 1.0' in metrics
+    assert "rollbox_runner_stale_removed_total 2.0" in metrics
+
+
+def test_a_runner_that_crashes_at_once_backs_off(site):
+    listener = '#!/bin/sh\necho "cannot load libicu for $ACTIONS_RUNNER_INPUT_JITCONFIG"; exit 1'
+    runner.write(site.runner_dir, {"bin/Runner.Listener": listener})
+    site.start()
+    crashes = eventually(lambda: len(found := site.events("runner crashed")) >= 3 and found, 60)
+    assert crashes[0]["retry_in"] < crashes[1]["retry_in"] < crashes[2]["retry_in"]
+    first, second, third, *_ = site.github.registered_at
+    assert (second - first >= 0.75, third - second >= 1.5) == (True, True)
+    assert "cannot load libicu for ***" in site.slots()[0]["cause"]
+    site.daemon.terminate()
+    assert (site.daemon.wait(scaled(60)), site.github.runners) == (0, {})
+
+
+def test_a_slot_comes_back_when_its_supervisor_is_killed(site):
+    site.start().await_states("waiting")
+    (before,) = site.github.waiting()
+    os.kill(*site.supervisors(), signal.SIGKILL)
+    eventually(lambda: before.id not in site.github.runners, 60)
+    assert site.job("echo again") == "again\n"
+
+
+def test_the_runner_is_updated_between_jobs(site):
+    site.github.release = "2.301.0", runner.archive("2.301.0")
+    (site.runner_dir / ".env").write_text(" settings")
+    site.env["ROLLBOX_HOME"] = str(site.folder / "home")
+    first = site.github.submit("hold; cat ../bin/version")
+    site.start()
+    eventually(lambda: site.events("runner updated"), 60)
+    # It was either taken before the update, and is left alone, or after it.
+    assert site.finish(first) in ("2.300.0", "2.301.0")
+    assert site.job("cat ../bin/version ../.env") == "2.301.0 settings"
+    assert (site.runner_dir / "bin/version").read_text() == "2.300.0"
+
+
+@pytest.mark.long
+def test_a_runner_too_old_to_start_is_updated(site):
+    site.github.release = "2.301.0", runner.archive("2.301.0")
+    site.env["ROLLBOX_HOME"] = str(site.folder / "home")
+    runner.write(site.runner_dir, {"bin/Runner.Listener": "#!/bin/sh\nexit 7"})
+    assert site.start().job("cat ../bin/version") == "2.301.0"
+
+
+OWN_SCRIPTS = {
+    "sh": """#!/bin/sh
+        [ "$1" = --jitconfig ] && cd "$(dirname "$0")" || exit 9
+        service=$(echo "$2" | base64 -d)
+        curl -sf "$service/next" | sh >out; curl -sf "$service/done-$?" --data-binary @out
+    """,
+    "python": """#!/usr/bin/env python3
+import base64, subprocess, sys
+from urllib.request import urlopen
+service = base64.b64decode(sys.argv[sys.argv.index("--jitconfig") + 1]).decode()
+done = subprocess.run(["sh"], input=urlopen(f"{service}/next").read(), capture_output=True)
+urlopen(f"{service}/done-{done.returncode}", done.stdout)
+""",
+}
+
+
+@pytest.mark.parametrize("language", ["sh", pytest.param("python", marks=pytest.mark.long)])
+def test_a_silent_script_of_ones_own_serves_a_repository_on_an_enterprise_server(
+    tmp_path, networked, language
+):
+    with open_site(tmp_path, prefix="/api/v3") as site:
+        own = runner.write(tmp_path / "own", {"run.sh": OWN_SCRIPTS[language]})
+        (own / "run.sh").chmod(0o600)
+        site.start(runner_dir=own, org=None, repo=REPO)
+        lines = site.job("cat /proc/*/cmdline")
+        assert "run.sh" in lines
+        assert not [secret for secret in site.github.secrets if secret in lines]
+        eventually(lambda: site.slots()[0]["jobs"]["other"] == 1)
+        assert site.slots()[0]["crashes"] == 0
+
+
+@pytest.mark.long
+def test_a_script_that_shows_its_configuration_is_reported(site):
+    own = runner.write(site.folder / "own", {"run.sh": '#!/bin/sh\nexec sh -c "sleep 600; :" "$@"'})
+    site.start(runner_dir=own)
+    eventually(lambda: any("passes --jitconfig on" in each["cause"] for each in site.events("weaker")))
+
+
+@pytest.mark.long
+def test_a_served_host_shows_the_runners_of_its_machine(site):
+    site.start().begin("# name: private\nhold")
+    site.await_states("busy")
+    same = {"home": site.env["ROLLBOX_HOME"], "runtime_dir": site.env["ROLLBOX_RUNTIME_DIR"]}
+    with Server(site.folder / "server", same, token=None) as server:
+        metrics, live = (urllib3.request("GET", server.url + path) for path in ("/metrics", "/live.json"))
+    assert b'rollbox_runner_slot_state{slot="0",state="busy"} 1.0' in metrics.data
+    assert live.json()["runners"]["slots"][0]["job"] == ""
+
+
+@pytest.mark.skipif(find_ids().kind != "root", reason="only root can stand for another user")
+@pytest.mark.parametrize("kind", ["single", pytest.param("subordinate", marks=pytest.mark.long)])
+def test_it_works_without_root(site, kind):
+    inside = {
+        "ROLLBOX_CONFIG": "/tmp/config.toml",
+        "ROLLBOX_RUNTIME_DIR": "/tmp/run",
+        "ROLLBOX_DISK_DIR": "/tmp",
+    }
+    # The key becomes the user's, and the runner stays root's.
+    script = 'cp /tmp/shared.pem /tmp/own.pem && chmod 600 /tmp/own.pem && exec "$@"'
+    (site.folder / "shared.pem").write_bytes(site.key.read_bytes())
+    site.prefix = ["unshare", "--mount", sys.executable, "-m", "tests.images.as_user", kind, site.folder]
+    site.prefix += ["/usr/bin/env", *map("=".join, inside.items()), "sh", "-c", script, "sh"]
+    slots = min(2, len(os.sched_getaffinity(0)))
+    site.start(key_file="/tmp/own.pem", runner_dir="/tmp/runner", slots=slots, docker=None)
+    try:
+        assert site.job("[ ! -e /tmp/own.pem ]; touch ../bin/new; echo ran") == "ran\n"
+        assert any("without Docker" in each["cause"] for each in site.events("weaker"))
+    finally:
+        site.daemon.terminate()
+        assert site.daemon.wait(scaled(60)) == 0
+    assert not site.github.runners
+    assert not list(Path(site.folder).glob("rollbox-*"))
