@@ -38,6 +38,7 @@ class Job:
     runner: str = ""
     exit_code: int | None = None
     output: str = ""
+    ended_at: float = 0
     started: threading.Event = field(default_factory=threading.Event)
     held: threading.Event = field(default_factory=threading.Event)
     released: threading.Event = field(default_factory=threading.Event)
@@ -252,6 +253,7 @@ class GitHub:
             if action.startswith("done-"):
                 runner.job.exit_code, runner.job.output = int(action[5:]), body.decode(errors="replace")
                 del self.runners[runner.id]
+                runner.job.ended_at = time.monotonic()
                 runner.job.done.set()
         if action == "hold":
             runner.job.held.set()
