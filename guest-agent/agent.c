@@ -14,6 +14,7 @@
 #include "balance.h"
 #include "jobs.h"
 #include "processes.h"
+#include "runtime.h"
 #include "watchdog.h"
 
 struct sandbox sandbox;
@@ -51,7 +52,7 @@ static void greet(void) {
 
 /* The newest connection wins: the host makes one only when it has given up on the last. */
 static void accept_host(void) {
-    int connection = accept4(sandbox.listener, NULL, NULL, SOCK_CLOEXEC);
+    int connection = under_runtime ? take_connection(&sandbox.listener) : accept4(sandbox.listener, NULL, NULL, SOCK_CLOEXEC);
     if (connection < 0) return;
     hang_up();
     sandbox.connection = connection;
@@ -93,6 +94,7 @@ static int watch_children(void) {
     sigaddset(&signals, SIGCHLD);
     int fd = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
     sigaddset(&signals, SIGPIPE);
+    if (in_gvisor) sigfillset(&signals); /* It makes no such exception for PID 1. */
     if (fd < 0 || sigprocmask(SIG_SETMASK, &signals, NULL) < 0) die("signalfd");
     return fd;
 }

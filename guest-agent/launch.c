@@ -42,12 +42,21 @@ static int use_socket(struct job *job, int *stdio) {
     return make_pipe(&job->outputs[1].fd, &stdio[2], false);
 }
 
+static int open_terminal(int master) {
+    int flags = O_RDWR | O_NOCTTY | O_CLOEXEC, number;
+    if (!in_gvisor) return ioctl(master, TIOCGPTPEER, flags);
+    char path[32];
+    if (ioctl(master, TIOCGPTN, &number) < 0) return -1;
+    snprintf(path, sizeof path, "/dev/pts/%d", number);
+    return open(path, flags);
+}
+
 static int make_streams(struct job *job, uint32_t terminal_size, int *stdio) {
     if (job->flags & WITH_SOCKET) return use_socket(job, stdio);
     if (job->flags & WITH_PTY) {
         int master = job->outputs[0].fd = open("/dev/ptmx", O_RDWR | O_NOCTTY | O_CLOEXEC | O_NONBLOCK);
         if (master < 0 || ioctl(master, TIOCSPTLCK, &(int){0}) < 0 || resize_terminal(master, terminal_size) < 0 ||
-            (stdio[0] = ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC)) < 0 ||
+            (stdio[0] = open_terminal(master)) < 0 ||
             (job->terminal = dup(stdio[0])) < 0)
             return -1;
         return (job->input_fd = dup(master)) < 0 || (stdio[1] = dup(stdio[0])) < 0 ? -1 : (stdio[2] = dup(stdio[0]));

@@ -7,6 +7,7 @@
 #include "agent.h"
 #include "boot.h"
 #include "keeper.h"
+#include "runtime.h"
 #include "sockets.h"
 
 /* With no plan to confine them, commands keep the agent's privileges: the machine around it is the boundary. */
@@ -21,10 +22,12 @@ int main(int argc, char **argv) {
     if (argc == 4 && !strcmp(argv[1], "keeper")) return keep(argv[2], atoi(argv[3]));
     /* The agent signals every process that it can see, which is safe only in a PID namespace of its own. */
     if (argc == 3 && !strcmp(argv[1], "serve") && getpid() == 1) serve_alone(argv[2]);
+    if (argc == 3 && !strcmp(argv[1], "enter") && getpid() == 1) enter_container(!strcmp(argv[2], "gvisor"));
     /* Linux hands the first process whatever words of its command line it does not know, so ours is the last. */
     if (getpid() == 1 && !strcmp(argv[argc - 1], "boot")) boot();
     fputs("usage: rollbox-agent keeper PROC OWNER\n"
           "       rollbox-agent serve unix:PATH|vsock:PORT    (as PID 1 only)\n"
+          "       rollbox-agent enter linux|gvisor            (as the first process under an OCI runtime)\n"
           "       rollbox-agent boot                          (as the first process of a microVM)\n",
           stderr);
     return 2;

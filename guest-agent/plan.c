@@ -14,6 +14,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <linux/loop.h>
@@ -21,6 +22,7 @@
 #include "agent.h"
 #include "files.h"
 #include "protocol.h"
+#include "runtime.h"
 #include "seal.h"
 #include "sockets.h"
 
@@ -164,6 +166,22 @@ STEP(exec) {
     return syscall(SYS_execveat, count - 1, "", arguments, environment, AT_EMPTY_PATH);
 }
 
+/* An exec in a child, which must succeed. */
+STEP(run) {
+    int status;
+    pid_t child = fork();
+    if (child == 0) step_exec(step), die(TEXT(0));
+    if (child < 0 || waitpid(child, &status, 0) < 0) return -1;
+    return status ? (errno = ECHILD, -1) : 0;
+}
+
+STEP(hand_over) {
+    int fds[MAX_PASSED_FDS];
+    return send_fds(FD(0), step->s[1], fds, get_fds(step->plan, step->s[2], fds, COUNT(fds)));
+}
+
+STEP(attend) { return attend(TEXT(0), FD(0)); }
+
 STEP(agent) {
     struct sandbox sandbox = {.policy = step->s[1], .max_tasks = step->n[0], .watched_memory = step->n[1],
                               .watched_disk = step->n[2]};
@@ -194,6 +212,7 @@ static const struct {
     ENTRY(hostname),  ENTRY(loopback),   ENTRY(seccomp),     ENTRY(cpus),           ENTRY(confine),
     ENTRY(listen),    ENTRY(connect),    ENTRY(send),        ENTRY(exec),           ENTRY(agent),
     ENTRY(setns),     ENTRY(device),     ENTRY(socket),      ENTRY(lower_limit),    ENTRY(die_with_parent),
+    ENTRY(run),       ENTRY(hand_over),  ENTRY(attend),
 };
 
 int run_plan(struct plan *plan, struct bytes steps) {

@@ -95,7 +95,7 @@ static void count_tasks(const struct process *process, void *count) { *(uint64_t
 struct mark next_mark(void) {
     if (!untagged) {
         struct rlimit limit;
-        if (getrlimit(RLIMIT_LOCKS, &limit) < 0) die("getrlimit");
+        if (getrlimit(TAG_LIMIT, &limit) < 0) die("getrlimit");
         untagged = limit.rlim_max;
         last_tag = untagged < 1ull << 62 ? untagged : 1ull << 62;
     }
@@ -109,7 +109,7 @@ struct mark next_mark(void) {
 
 bool belongs(pid_t pid, const struct job *job) {
     struct rlimit limit;
-    if (prlimit(pid, RLIMIT_LOCKS, NULL, &limit) < 0) return false;
+    if (prlimit(pid, TAG_LIMIT, NULL, &limit) < 0) return false;
     if (limit.rlim_max != untagged) return limit.rlim_max == job->tag || limit.rlim_max < last_tag;
     /* A child that is not sealed yet. It is this job's only if no other job is waiting to hear of its own. */
     for (const struct job *other = jobs; other; other = other->next)
@@ -125,7 +125,16 @@ static void continue_if_ours(const struct process *process, void *were_stopped) 
     if (!lists_pid(were_stopped, process->pid)) kill(process->pid, SIGCONT);
 }
 
+/* gVisor does not say, so this takes a pid, and leaves out those that it has taken. */
+static long probe_pid(void) {
+    static long taken;
+    pid_t pid = fork();
+    if (pid == 0) _exit(0);
+    return pid < 0 || waitpid(pid, NULL, 0) < 0 ? -1 : labs(pid - ++taken);
+}
+
 static long newest_pid(void) {
+    if (in_gvisor) return probe_pid();
     char text[96];
     char *last = read_file(AT_FDCWD, "/proc/loadavg", text, sizeof text) < 0 ? NULL : strrchr(text, ' ');
     return last ? atol(last) : -1;

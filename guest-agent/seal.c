@@ -134,7 +134,8 @@ static int apply_limits(const struct policy *policy) {
     for (struct reader reader = reader_of(policy->rlimits); reader.left && !reader.bad;) {
         uint32_t resource = get_u32(&reader);
         uint64_t soft = get_u64(&reader);
-        if (set_rlimit(resource, soft, get_u64(&reader)) < 0) return -1;
+        /* gVisor refuses the limits on what it does not have. */
+        if (set_rlimit(resource, soft, get_u64(&reader)) < 0 && !(in_gvisor && errno == EPERM)) return -1;
     }
     struct bytes nodes = policy->memory_nodes;
     if (nodes.size && syscall(SYS_set_mempolicy, MPOL_BIND, nodes.data, nodes.size * 8 + 1) < 0) return -1;
@@ -156,7 +157,7 @@ const char *join_cgroups(const int *cgroups, size_t count) {
 
 const char *stand_apart(void) {
     /* Made after joining, so that the sandbox's own cgroup is the root of what it sees. */
-    if (unshare(CLONE_NEWCGROUP) < 0) return "make a cgroup namespace";
+    if (!in_gvisor && unshare(CLONE_NEWCGROUP) < 0) return "make a cgroup namespace";
     if (setsid() < 0) return "start a session";
     /* When the host itself runs out of memory, a workload goes before an agent or the trainer. */
     if (write_file(AT_FDCWD, "/proc/self/oom_score_adj", "1000", 4) < 0 && errno != ENOMEM) return "set oom_score_adj";
@@ -179,7 +180,7 @@ char *seal(struct bytes body, const struct command *command, struct mark mark, c
     /* The engine names CPUs that were the sandbox's when it asked; a cpuset may have moved since. */
     if (narrow_cpus(command->cpus, command->width) < 0 && errno != EINVAL) report_fault(report, "set the CPU affinity");
     if (command->flags & WITH_PTY && ioctl(fds[0], TIOCSCTTY, 0) < 0) report_fault(report, "take the terminal");
-    if (set_rlimit(RLIMIT_LOCKS, mark.tag, mark.tag) < 0 ||
+    if (set_rlimit(TAG_LIMIT, mark.tag, mark.tag) < 0 ||
         set_rlimit(RLIMIT_NPROC, mark.max_tasks, mark.max_tasks) < 0 || apply_limits(&policy) < 0) {
         if (errno == ENOMEM) refuse(command, fds[2], "cannot start", "the command");
         report_fault(report, "apply the limits");

@@ -5,6 +5,8 @@
 
 #define MAX_CGROUPS 6
 #define NAMESPACES 6
+/* Marks a command's tree. gVisor lets nobody set the first, and like Linux ignores the second. */
+#define TAG_LIMIT (in_gvisor ? RLIMIT_RSS : RLIMIT_LOCKS)
 
 /* The body of a START frame. The fields point into it. */
 struct command {

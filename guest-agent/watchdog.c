@@ -42,7 +42,7 @@ static void count_process(const struct process *process, void *context) {
     } else {
         snprintf(path, sizeof path, "/proc/%d/status", process->pid);
         if (read_file(AT_FDCWD, path, text, sizeof text) == 0)
-            size = (field(text, "\nRssAnon:") + field(text, "\nRssShmem:")) << 10;
+            size = (in_gvisor ? field(text, "\nVmRSS:") : field(text, "\nRssAnon:") + field(text, "\nRssShmem:")) << 10;
     }
     census->usage.memory += size;
     census->usage.cpu_ns += process->cpu_ns;
@@ -60,8 +60,15 @@ static uint64_t used_space(int fd) {
 }
 
 static struct census take_census(bool exact) {
-    struct census census = {.usage.memory = used_space(sandbox.scratch), .exact = exact};
+    struct census census = {.exact = exact && !in_gvisor};
     each_process(count_process, &census);
+    /* gVisor's own total counts a shared page once, but also what has been freed and not yet given back. */
+    char text[2048];
+    if (exact && in_gvisor && read_file(AT_FDCWD, "/proc/meminfo", text, sizeof text) == 0) {
+        uint64_t total = (field(text, "MemTotal:") - field(text, "\nMemFree:")) << 10;
+        if (total < census.usage.memory) census.usage.memory = total;
+    }
+    census.usage.memory += used_space(sandbox.scratch);
     return census;
 }
 

@@ -11,6 +11,8 @@
 #include <time.h>
 #include <unistd.h>
 
+bool in_gvisor;
+
 struct reader reader_of(struct bytes bytes) { return (struct reader){bytes.data, bytes.size, false}; }
 
 static const char *take(struct reader *reader, size_t size) {

@@ -9,6 +9,9 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define MAX_PASSED_FDS 64
 
+/* Whether the kernel is gVisor, which lacks some of Linux. */
+extern bool in_gvisor;
+
 struct bytes {
     const char *data;
     size_t size;

@@ -11,6 +11,7 @@ _NAMES = """
     mkdir create symlink write open chown rmdir remove chdir chroot pivot_root mount unmount open_tree set_mount
     move_mount mount_image unshare user_namespace become_root hostname loopback seccomp cpus confine
     listen connect send exec agent setns device socket lower_limit die_with_parent
+    run hand_over attend
 """
 _STEPS = {name: number for number, name in enumerate(_NAMES.split())}
 _HEAD = struct.Struct("<IIqqq")
@@ -97,6 +98,10 @@ class Plan:
     def chdir(self, path: str) -> None:
         self._add("chdir", (), path)
 
+    def chroot(self, path: str) -> None:
+        """The working directory stays where it is."""
+        self._add("chroot", (), path)
+
     def mount(self, target: str, kind: str, flags: int = 0, options: str = "", source: str = "") -> None:
         self._add("mount", (flags,), target, source or kind, kind, options)
 
@@ -106,8 +111,8 @@ class Plan:
     def mount_image(self, file: int, target: str, kind: str, options: str) -> None:
         self._add("mount_image", (file,), target, kind, options)
 
-    def unmount(self, path: str) -> None:
-        self._add("unmount", (), path)
+    def unmount(self, path: str, *, optional: bool = False) -> None:
+        self._add("unmount", (), path, optional=optional)
 
     def clone_tree(self, path: str, *, recursive: bool = False) -> int:
         self._add("open_tree", (0x8001 if recursive else 1, slot := self._slot()), path)
@@ -193,6 +198,19 @@ class Plan:
         program is the last of them."""
         environment = pack_strings(f"{name}={value}" for name, value in env.items())
         self._add("exec", (report,), path, _pack_slots(fds), pack_strings(arguments), environment)
+
+    def run(self, path: str, arguments: Sequence[Text], env: Mapping[str, str], fds: Sequence[int]) -> None:
+        """Waits for the program. Unless it succeeds, the step fails with ECHILD."""
+        environment = pack_strings(f"{name}={value}" for name, value in env.items())
+        self._add("run", (), path, _pack_slots(fds), pack_strings(arguments), environment)
+
+    def hand_over(self, door: int, steps: bytes, fds: Sequence[int]) -> None:
+        """Sends another plan through a socket, with `fds` as its slots from 0."""
+        self._add("hand_over", (door,), "", steps, _pack_slots(fds))
+
+    def attend(self, pid_file: str, writes: int) -> None:
+        """Lasts as long as that process. Its descriptor 0 is `writes`, and 1 is that process's /proc directory."""
+        self._add("attend", (writes,), pid_file)
 
     def agent(
         self, policy: bytes, fds: Sequence[int], cgroups: Sequence[int], limits: tuple[int, int, int]

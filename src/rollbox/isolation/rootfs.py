@@ -156,8 +156,15 @@ def mount_system(plan: Plan, online: str, possible: str) -> None:
     """/dev and /sys. The real /sys would show the machine's size, so this one has only what counts CPUs."""
     plan.bind(f"{STAGE}/dev", f"{ROOT}/dev", recursive=True)
     plan.mount(f"{ROOT}/dev/pts", "devpts", NO_SUID | NO_EXEC, "ptmxmode=0666,mode=0620,max=256")
-    plan.mkdir(f"{SCRATCH}/shm", 0o1777)
+    stage_system(plan, online, possible)
     plan.bind(f"{SCRATCH}/shm", f"{ROOT}/dev/shm")
+    plan.bind(f"{SCRATCH}/sys", f"{ROOT}/sys")
+    plan.set_mount(f"{ROOT}/sys", READ_ONLY)
+
+
+def stage_system(plan: Plan, online: str, possible: str) -> None:
+    """Makes `shm` and `sys` in the scratch."""
+    plan.mkdir(f"{SCRATCH}/shm", 0o1777)
     cpu = f"{SCRATCH}/sys"
     plan.mkdir(cpu)
     for name in ("devices", "system", "cpu"):
@@ -165,8 +172,6 @@ def mount_system(plan: Plan, online: str, possible: str) -> None:
     plan.create(f"{cpu}/online", f"{online}\n", 0o444)
     # Programs size their per-CPU arrays by this one, and index them by the real CPU's number.
     plan.create(f"{cpu}/possible", f"{possible}\n", 0o444)
-    plan.bind(f"{SCRATCH}/sys", f"{ROOT}/sys")
-    plan.set_mount(f"{ROOT}/sys", READ_ONLY)
 
 
 def mount_for_nesting(plan: Plan, writes: str) -> int:

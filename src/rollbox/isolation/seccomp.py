@@ -61,6 +61,7 @@ _PERSONALITIES = (
     0xFFFFFFFF,
 )  # Linux, with or without ASLR, and the query.
 _NEW_CGROUP, _NEW_ANY = 0x02000000, 0x7E020000
+_CLONE_PARENT, _F_SETSIG = 0x8000, 10
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 _LOAD, _EQUAL, _AT_LEAST, _ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
@@ -150,11 +151,18 @@ def after_building(*, clone3: bool = False, setns: bool = False) -> bytes:
 
 
 @functools.cache
-def for_commands(*, fix_placement: bool, no_set_id: bool) -> bytes:
+def for_commands(*, fix_placement: bool, no_set_id: bool, guard_agent: bool = False) -> bytes:
     """`fix_placement` stands in for a cpuset. `no_set_id` keeps setuid files out of a host's directory."""
     rules: dict[str, Code] = {}
     if fix_placement:
         rules |= dict.fromkeys(("sched_setaffinity", "set_mempolicy", "mbind"), _IGNORE)
+    if guard_agent:
+        # gVisor delivers SIGKILL and SIGSTOP to PID 1: by name, as a file's signal, or as a child's exit signal.
+        senders = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+        rules |= dict.fromkeys(senders, _argument(0) + _branch(_EQUAL, 1, _IGNORE, _ALLOW))
+        fatal = _argument(2) + _branch(_EQUAL, 9, _DENY, _branch(_EQUAL, 19, _DENY, _ALLOW))
+        rules["fcntl"] = _argument(1) + _branch(_EQUAL, _F_SETSIG, fatal, _ALLOW)
+        rules |= {"clone": _without(0, _CLONE_PARENT), "pidfd_send_signal": _ABSENT}
     if no_set_id:
         modes = {"chmod": 1, "fchmod": 1, "fchmodat": 2, "fchmodat2": 2, "creat": 1, "mknod": 1, "mknodat": 2}
         rules |= {name: _without(index, _SET_ID) for name, index in modes.items()}

@@ -1,0 +1,106 @@
+"""A container's config.json. Pure functions."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from rollbox.isolation.oci.runtimes import Kind
+from rollbox.machine.attachment import Attachment
+
+BUNDLE = "/dev/shm"
+"""Covered with a tmpfs in the runtime's mount namespace. Every machine has it, and no runtime needs it."""
+PARTS = f"{BUNDLE}/parts"
+"""The sandbox's scratch, with its root and all else that the config names."""
+AGENT = "/dev/init"
+
+# The agent's, within the sandbox's user namespace or gVisor. It gives its commands fewer.
+_CAPABILITIES = [
+    f"CAP_{name}"
+    for name in (
+        *("CHOWN", "DAC_OVERRIDE", "DAC_READ_SEARCH", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"),
+        *("SETPCAP", "NET_BIND_SERVICE", "SYS_CHROOT", "SYS_PTRACE", "SYS_ADMIN", "SYS_NICE"),
+        *("SYS_RESOURCE", "AUDIT_WRITE", "SETFCAP"),
+    )
+]
+_GVISOR_FILES = 65536
+
+
+def node_path(index: int) -> str:
+    return f"{BUNDLE}/node{index}"
+
+
+def _mount(target: str, kind: str, *options: str, source: str = "") -> dict[str, Any]:
+    return {"destination": target, "type": kind, "source": source or kind, "options": options}
+
+
+def _bind(source: str, target: str) -> dict[str, Any]:
+    """The agent makes it read-only where it should be: that keeps the flags that a user namespace has locked."""
+    return _mount(target, "bind", "rbind", source=source)
+
+
+def _mounts(devices: Attachment, nodes: Mapping[str, int]) -> list[dict[str, Any]]:
+    return [
+        _mount("/proc", "proc", "nosuid", "nodev", "noexec"),
+        _mount("/dev", "tmpfs", "nosuid", "mode=755", "size=64k"),
+        _mount(
+            "/dev/pts", "devpts", "nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "max=256"
+        ),
+        _bind(f"{PARTS}/shm", "/dev/shm"),
+        _bind(f"{PARTS}/sys", "/sys"),
+        _bind(f"{PARTS}/agent", AGENT),
+        *(
+            _bind(node_path(index) if node.source in nodes else node.source, node.target)
+            for index, node in enumerate(devices.nodes)
+        ),
+        *(_mount(target, "tmpfs", "nosuid", "nodev", "mode=755", "size=1m") for target in devices.covers),
+        *(_bind(bind.source, bind.target) for bind in devices.binds),
+    ]
+
+
+def _namespaces(kind: Kind, first_id: int, id_count: int) -> dict[str, Any]:
+    if kind == "gvisor":
+        # runsc starts in the sandbox's user and network namespaces.
+        return {"namespaces": [{"type": "network", "path": "/proc/self/ns/net"}]}
+    # A range may not straddle two of the parent's, and a user's own id is one by itself.
+    ranges = [(0, 1)] + [(1, id_count - 1)] * (id_count > 1)
+    ids = [{"containerID": first, "hostID": first_id + first, "size": size} for first, size in ranges]
+    names = ("user", "mount", "pid", "network", "ipc", "uts")
+    return {"namespaces": [{"type": name} for name in names], "uidMappings": ids, "gidMappings": ids}
+
+
+def config(
+    kind: Kind, first_id: int, id_count: int, devices: Attachment, nodes: Mapping[str, int], cgroup: str
+) -> bytes:
+    """`nodes` are the numbers of the devices that the bundle has its own nodes of. `cgroup` may be empty.
+
+    Limits and seccomp are not here. The agent applies them to its commands, and itself stays outside the cgroups.
+    """
+    process: dict[str, Any] = {
+        "user": {"uid": 0, "gid": 0},
+        "args": [AGENT, "enter", "gvisor" if kind == "gvisor" else "linux"],
+        "env": [f"{name}={value}" for name, value in (("PATH", "/dev"), ("HOME", "/"), *devices.env)],
+        "cwd": "/",
+        "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
+    }
+    if kind == "gvisor":
+        process["rlimits"] = [{"type": "RLIMIT_NOFILE", "soft": _GVISOR_FILES, "hard": _GVISOR_FILES}]
+    linux = _namespaces(kind, first_id, id_count)
+    if cgroup:
+        allowed = [
+            {"allow": True, "type": "c", "major": os.major(number), "minor": os.minor(number), "access": "rw"}
+            for number in nodes.values()
+        ]
+        rules = [{"allow": False, "access": "rwm"}, *allowed]
+        linux |= {"cgroupsPath": cgroup, "resources": {"devices": rules}}
+    return msgspec.json.encode(
+        {
+            "ociVersion": "1.0.2",
+            "root": {"path": f"{PARTS}/root"},
+            "hostname": "sandbox",
+            "process": process,
+            "mounts": _mounts(devices, nodes),
+            "linux": linux,
+        }
+    )

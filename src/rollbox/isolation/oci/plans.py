@@ -1,0 +1,226 @@
+"""The three plans of a sandbox under an OCI runtime. Pure functions.
+
+A child of the nursery builds the root and the cgroups, as it does for a container. The attendant, a child of the
+keeper, runs the runtime on that root, and is PID 1 of a namespace above all that the runtime starts. So killing it
+leaves no process, and the runtime's state goes with its mounts. The agent finishes the job from inside.
+"""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from rollbox.guest import wire
+from rollbox.isolation import blueprint, rootfs, seccomp
+from rollbox.isolation import plan as steps
+from rollbox.isolation.backend import Shape
+from rollbox.isolation.nursery import Ground
+from rollbox.isolation.oci.config import AGENT, BUNDLE, PARTS, node_path
+from rollbox.isolation.oci.runtimes import Runtime
+from rollbox.isolation.plan import NO_SLOT, Plan
+from rollbox.isolation.policy import workload_policy
+from rollbox.machine.attachment import Attachment
+from rollbox.machine.cgroups import Group
+
+STAGED_AGENT = f"{rootfs.STAGE}/agent"
+
+_DOOR = 63
+"""Where guest-agent/runtime.c puts the agent's stdin."""
+_SYSCTLS = {
+    # System V objects outlive an OOM kill, and could hold all of the memory. Before Linux 5.19 these are refused.
+    "kernel/shm_rmid_forced": "1",
+    "kernel/msgmni": "16",
+    "kernel/sem": "32000 32000 500 512",
+}
+
+
+def parts(
+    ground: Ground, layout: rootfs.Layout, shape: Shape, siting: blueprint.Siting, *, gvisor: bool
+) -> bytes:
+    """Sends the scratch as a detached mount. Slots: the report, the mounts, the disk, the door, the channel."""
+    plan, door = Plan(), 1 + len(shape.mounts) + bool(shape.disk)
+    plan.unshare(steps.NEW_MOUNT)
+    rootfs.mount_scratch(plan, shape.memory)
+    plan.chdir(rootfs.SCRATCH)
+    scratch, disk, writes = plan.open(".", os.O_PATH), None, rootfs.SCRATCH
+    if shape.disk:
+        plan.mkdir(writes := f"{rootfs.SCRATCH}/disk")
+        plan.attach(door - 1, writes)
+        disk = plan.open(writes, os.O_PATH)
+    rootfs.mount_image(plan, layout, writes, sudo=shape.sudo)
+    rootfs.stage_system(plan, siting.online, ground.possible_cpus)
+    mounts = blueprint.stage_mounts(plan, shape, writes)
+    plan.chdir(rootfs.SCRATCH)
+    plan.create("agent")
+    plan.bind(STAGED_AGENT, "agent")
+    plan.set_mount("agent", steps.READ_ONLY)
+    plan.mkdir("root")
+    # So that a link in the image cannot lead a target out of the root.
+    plan.chroot(rootfs.ROOT)
+    for mount, slot in sorted(zip(shape.mounts, mounts, strict=True), key=lambda pair: pair[0].target):
+        plan.make_path(mount.target)
+        plan.attach(slot, mount.target)
+    if shape.root.workdir:
+        plan.make_path(shape.root.workdir)
+    plan.bind("/", "root", recursive=True)
+    if gvisor:
+        plan.hand_over(door, _agent_in_gvisor(shape, siting), [door + 1])
+    else:
+        joins = [blueprint.FIRST_CGROUP + index for index in range(siting.cgroups)]
+        given = {
+            "channel": door + 1,
+            "oom_events": blueprint.OOM_EVENTS if "memory" in ground.cgroups.dirs else None,
+            "born_in": blueprint.FIRST_DIR if ground.cgroups.agents else None,
+            "scratch": scratch,
+            "disk": disk,
+        }
+        present = {name: slot for name, slot in given.items() if slot is not None}
+        inside = _agent(ground, shape, siting, {name: index for index, name in enumerate(present)})
+        plan.hand_over(door, inside, [*present.values(), *joins])
+    plan.send(plan.clone_tree(".", recursive=True))
+    return bytes(plan)
+
+
+def _seal_files(plan: Plan, devices: Attachment, *, is_real_root: bool) -> None:
+    # The agent's files belong to the sandbox's root. The machine's sysctls ask for nothing but uid 0.
+    for name in ("1", "sys", "irq", "bus", "fs") if is_real_root else ("1",):
+        plan.bind(f"/proc/{name}", f"/proc/{name}")
+        plan.set_mount(f"/proc/{name}", steps.READ_ONLY)
+    for name in ("keys", *("kcore", "sysrq-trigger", "timer_list", "kpagecgroup") * is_real_root):
+        plan.bind("/dev/null", f"/proc/{name}", optional=True)
+    plan.unmount(AGENT)
+    plan.remove(AGENT)
+    plan.remove("/dev/core")
+    for path, target in devices.links:
+        plan.make_path(os.path.dirname(path))
+        plan.symlink(path, target, optional=True)
+    for bind in devices.binds:
+        if not bind.writable:
+            plan.set_mount(bind.target, steps.READ_ONLY | steps.NO_SUID | steps.NO_DEV)
+    plan.set_mount("/sys", steps.READ_ONLY)
+    plan.mount("/dev", "", steps.REMOUNT | steps.BIND | steps.READ_ONLY | steps.NO_SUID | steps.NO_EXEC)
+
+
+def _agent(ground: Ground, shape: Shape, siting: blueprint.Siting, slots: Mapping[str, int]) -> bytes:
+    """The files that join the cgroups follow `slots`."""
+    plan, cgroups = Plan(), ground.cgroups
+    is_real_root = ground.ids.kind != "root" and ground.ids.uid == 0
+    plan.write("/proc/sys/user/max_user_namespaces", "0")
+    for name, value in _SYSCTLS.items():
+        plan.write(f"/proc/sys/{name}", value, optional=True)
+    _seal_files(plan, shape.devices or Attachment(), is_real_root=is_real_root)
+    plan.seccomp(seccomp.allow_list())
+    plan.seccomp(seccomp.after_building(clone3=bool(cgroups.agents)))
+
+    watched_memory = 0 if "memory" in cgroups.dirs else shape.memory
+    watched_disk = (shape.disk or 0) if siting.polled_disk else 0
+    writes_to_host = any(mount.mode == "cache" for mount in shape.mounts)
+    policy = workload_policy(
+        sudo=shape.sudo,
+        writes_to_host=writes_to_host,
+        node=siting.node,
+        watched_memory=watched_memory,
+        watched_disk=watched_disk,
+        seccomp=seccomp.for_commands(fix_placement=siting.fix_placement, no_set_id=writes_to_host),
+    )
+    if is_real_root and "pids" not in cgroups.dirs:
+        watched_memory = watched_memory or 1 << 62  # It is the watchdog for memory that counts processes.
+    rest = [slots.get(name, NO_SLOT) for name in ("oom_events", "born_in", "scratch", "disk")]
+    joins = range(len(slots), len(slots) + siting.cgroups)
+    plan.agent(policy, (0, _DOOR, NO_SLOT, *rest), joins, (siting.processes, watched_memory, watched_disk))
+    return bytes(plan)
+
+
+def _agent_in_gvisor(shape: Shape, siting: blueprint.Siting) -> bytes:
+    """To the host all of gVisor is one program, so the agent keeps the limits within it."""
+    plan = Plan()
+    # runsc covers an empty /tmp with a tmpfs of its own, which has no size, and which no fork would see.
+    plan.unmount("/tmp", optional=True)
+    scratch = plan.open("/dev/shm", os.O_RDONLY)
+    disk = plan.open("/", os.O_RDONLY) if shape.disk else NO_SLOT
+    # Its CPUs are make-believe, and only their number means anything.
+    plan.cpus(wire.bit_mask(range(math.ceil(shape.cpus))), 0)
+    plan.seccomp(seccomp.allow_list())
+    plan.seccomp(seccomp.after_building())
+    writes_to_host = any(mount.mode == "cache" for mount in shape.mounts)
+    policy = workload_policy(
+        sudo=shape.sudo,
+        writes_to_host=writes_to_host,
+        node=None,
+        watched_memory=shape.memory,
+        watched_disk=0,
+        seccomp=seccomp.for_commands(fix_placement=False, no_set_id=writes_to_host, guard_agent=True),
+    )
+    fds = (0, _DOOR, NO_SLOT, NO_SLOT, NO_SLOT, scratch, disk)
+    plan.agent(policy, fds, (), (siting.processes, shape.memory, 0))
+    return bytes(plan)
+
+
+class Launch(Struct, frozen=True):
+    """What the attendant needs besides its descriptors."""
+
+    runtime: Runtime
+    commands: Sequence[Sequence[str]]
+    env: Mapping[str, str]
+    config: bytes
+    nodes: Sequence[int]
+    own_cgroups: bool
+    """Whether the runtime may make cgroups."""
+    cpus: Sequence[int]
+    wired: bool
+
+
+# The attendant's slots. The last two are only for a gVisor with a network.
+_CHANNEL, _PARTS, _STDIN, _LOG, _USER, _NET = range(6)
+
+
+def attendant(ground: Ground, shape: Shape, group: Group, launch: Launch) -> bytes:
+    plan, path = Plan(), launch.runtime.path
+    plan.die_with_parent()
+    if launch.runtime.kind == "gvisor":
+        for member in group.members:
+            plan.write(f"{member.root}/{member.name}/{ground.cgroups.join_file}", "0")
+    elif ground.cgroups.agents:
+        plan.write(f"{ground.cgroups.agents}/cgroup.procs", "0")
+    plan.unshare(steps.NEW_MOUNT)
+    plan.set_mount("/", 0)
+    plan.mount("/proc", "proc", steps.NO_SUID | steps.NO_DEV | steps.NO_EXEC)
+    if not launch.own_cgroups and os.path.ismount("/sys/fs/cgroup"):
+        plan.set_mount("/sys/fs/cgroup", steps.READ_ONLY)
+    plan.mount(BUNDLE, "tmpfs", steps.NO_SUID, "mode=755,size=16m")
+    plan.mkdir(PARTS)
+    plan.attach(_PARTS, PARTS)
+    for index, number in enumerate(launch.nodes):
+        plan.device(node_path(index), number)
+    plan.create(f"{BUNDLE}/config.json", launch.config)
+    plan.chdir(BUNDLE)
+    if launch.runtime.kind == "gvisor":
+        path = _drop_privilege(plan, ground, launch)
+    for command in launch.commands:
+        plan.run(path, command, launch.env, [_STDIN, _LOG, _LOG])
+    plan.attend(f"{BUNDLE}/pid", plan.open(f"{PARTS}/disk" if shape.disk else PARTS, os.O_PATH))
+    return bytes(plan)
+
+
+def _drop_privilege(plan: Plan, ground: Ground, launch: Launch) -> str:
+    """runsc needs nothing of the machine's root. Returns where it can be run from."""
+    # When the host itself runs out of memory, a workload goes before the trainer.
+    plan.write("/proc/self/oom_score_adj", "1000")
+    plan.cpus(wire.bit_mask(launch.cpus), 0)
+    # It may lie where the sandbox's ids cannot go.
+    plan.create(path := f"{BUNDLE}/runtime")
+    plan.bind(launch.runtime.path, path)
+    plan.chown(BUNDLE, ground.first_id)
+    plan.chown(f"{BUNDLE}/config.json", ground.first_id)
+    if launch.wired:
+        plan.setns(_USER, steps.NEW_USER)
+        plan.setns(_NET, steps.NEW_NET)
+        plan.unshare(steps.NEW_MOUNT)
+        # Older releases take a namespace that has net.core.rmem_default for the machine's. Now all have it.
+        plan.mount("/proc/sys/net/core", "tmpfs", steps.READ_ONLY)
+    else:
+        plan.user_namespace(ground.first_id, ground.ids.count, steps.NEW_MOUNT | steps.NEW_NET)
+    plan.become_root()
+    plan.die_with_parent()
+    return path

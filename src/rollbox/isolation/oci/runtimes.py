@@ -1,0 +1,70 @@
+"""Finds the runtime that a name stands for, and says how to call it."""
+
+import os
+import shutil
+from typing import Literal
+
+from msgspec import Struct
+
+from rollbox.errors import Unsupported
+from rollbox.settings import Settings
+
+Kind = Literal["runc", "gvisor", "other"]
+"""`other` gets only what every runtime understands, and cgroups of its own, which vendors' hooks look for."""
+
+_PACKAGED: dict[str, Kind] = {"runc": "runc", "runsc": "gvisor"}
+_SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+
+
+class Runtime(Struct, frozen=True):
+    name: str
+    path: str
+    kind: Kind
+
+
+def search_path() -> str:
+    """An ordinary user's PATH often lacks sbin. A relative entry would mean another place to the keeper."""
+    return os.pathsep.join(dict.fromkeys(filter(os.path.isabs, (*os.get_exec_path(), *_SYSTEM_FOLDERS))))
+
+
+def kind_of(name: str) -> Kind:
+    """`runsc-kvm` and the like are what people call their wrappers of gVisor."""
+    return "gvisor" if name.startswith("runsc") else _PACKAGED.get(name, "other")
+
+
+def find_runtime(name: str, settings: Settings) -> Runtime:
+    listed = dict(entry.split("=", 1) for entry in settings.runtimes)
+    if name in listed:
+        if not (path := shutil.which(listed[name])):
+            raise Unsupported(
+                f"the OCI runtime {name} is missing: {listed[name]} is not a program. "
+                "Fix: install it, or correct the setting runtimes"
+            )
+    elif not (path := shutil.which(name, path=search_path())):
+        fix = f"apt install {name}" if name in _PACKAGED else "install it, or use container or firecracker"
+        raise Unsupported(
+            f"isolation {name!r} is not available: no OCI runtime of that name is on PATH or in the setting "
+            f"runtimes. Fix: {fix}"
+        )
+    return Runtime(name, path, kind_of(name))
+
+
+def commands(runtime: Runtime, bundle: str, name: str, *, wired: bool, live_files: bool) -> list[list[str]]:
+    """They leave the container running, with their own standard streams, and its pid in the bundle's `pid`.
+
+    `live_files` says that the host may change files that the sandbox sees.
+    """
+    program = [runtime.name, "--root", f"{bundle}/state"]
+    container = ["--bundle", bundle, "--pid-file", f"{bundle}/pid", name]
+    if runtime.kind == "runc":
+        # As rootless, it does without cgroups where it may make none. A user has room for only 200 keyrings.
+        return [[*program, "--rootless=true", "run", "--detach", "--no-new-keyring", *container]]
+    if runtime.kind == "gvisor":
+        flags = [
+            "--ignore-cgroups",
+            "--overlay2=none",  # Writes must reach our overlay, which sizes them and is what a fork copies.
+            f"--network={'sandbox' if wired else 'none'}",
+            f"--file-access={'shared' if live_files else 'exclusive'}",
+        ]
+        return [[*program, *flags, "run", "--detach", *container]]
+    return [[*program, "create", *container], [*program, "start", name]]
