@@ -160,11 +160,11 @@ ssize_t receive_fds_with(int flags, int socket, void *data, size_t capacity, int
 
 int close_others(const int *keep, size_t count) {
     for (unsigned from = 3;;) {
-        unsigned next = UINT_MAX;
+        unsigned next = INT_MAX; /* gVisor refuses more. */
         for (size_t i = 0; i < count; i++)
             if (keep[i] >= (int)from && (unsigned)keep[i] < next) next = keep[i];
         if (next > from && syscall(SYS_close_range, from, next - 1, 0) < 0) return -1;
-        if (next == UINT_MAX) return 0;
+        if (next == INT_MAX) return 0;
         from = next + 1;
     }
 }
@@ -175,7 +175,7 @@ int arrange_fds(const int *fds, size_t count) {
         if ((safe[i] = fds[i] >= (int)count ? fds[i] : fcntl(fds[i], F_DUPFD, (int)count)) < 0) return -1;
     for (size_t i = 0; i < count; i++)
         if (dup2(safe[i], i) < 0) return -1;
-    return syscall(SYS_close_range, count, UINT_MAX, 0);
+    return syscall(SYS_close_range, count, INT_MAX, 0);
 }
 
 uint64_t now_ns(void) {

@@ -1,6 +1,7 @@
 """Settings: from the caller or flags, then ROLLBOX_* variables, then one TOML file."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -16,8 +17,10 @@ _Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 _SIZES: tuple[str, ...] = ("memory", "memory_headroom", "warm_memory", "image_budget", "layer_limit")
 _SIZES += ("firecracker_cache_budget", "disk_bandwidth", "network_bandwidth")
 _SIZES += ("gpu_context_memory",)
-_CHOICES = {"policy": POLICIES, "isolation": ("auto", "container", "firecracker")}
-_LISTS = ("mounts", "network_exceptions", "dns", "registry_mirrors", "insecure_registries")
+_CHOICES = {"policy": POLICIES}
+_LISTS: tuple[str, ...] = ("mounts", "network_exceptions", "dns", "registry_mirrors", "insecure_registries")
+_LISTS += ("isolations", "runtimes")
+_ISOLATION = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -28,6 +31,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     disk_dir: str = ""
     background_cleanup: bool = False
     isolation: str = "container"
+    isolations: tuple[Annotated[str, Meta(pattern=rf"^{_ISOLATION}\Z")], ...] | None = None
+    runtimes: tuple[str, ...] = ()
     strict: bool = False
     policy: Policy = "shared"
     host_cores: _Count = 0
@@ -106,6 +111,15 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
+def check_isolation(value: object, where: str) -> None:
+    if value in ("auto", "container") or (isinstance(value, str) and re.fullmatch(_ISOLATION, value)):
+        return
+    raise InvalidInput(
+        f"{where} is {value!r:.80}: choose from auto, container, firecracker, or an OCI runtime's name, such as "
+        "runsc. A runtime's path goes in the setting runtimes"
+    )
+
+
 def check_setting(name: str, value: Any, where: str) -> Any:
     if name not in Settings.__struct_fields__:
         import difflib
@@ -121,6 +135,12 @@ def check_setting(name: str, value: Any, where: str) -> Any:
         return parse_size(value, where)
     if name in _CHOICES and value not in _CHOICES[name]:
         raise InvalidInput(f"{where} is {value!r}: choose from {', '.join(_CHOICES[name])}")
+    if name == "isolation":
+        check_isolation(value, where)
+    if name == "runtimes" and isinstance(value, list | tuple):
+        for entry in value:
+            if not re.fullmatch(f"{_ISOLATION}=/[^\0]+", str(entry)):
+                raise InvalidInput(f"{where} has {entry!r}: write NAME=/path/to/program")
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, list | tuple):

@@ -57,8 +57,15 @@ def users(host, gaps):
 
 @pytest.fixture
 def container_only():
-    if hosts.ISOLATION != "container":
-        pytest.skip("this is how the container back end confines a workload")
+    """An OCI runtime's sandbox is a container too, unless it has a kernel of its own."""
+    if hosts.ISOLATION == "firecracker" or hosts.GVISOR:
+        pytest.skip("this is how a container confines a workload")
+
+
+@pytest.fixture
+def no_microvm():
+    if hosts.ISOLATION == "firecracker":
+        pytest.skip("a microVM has no mounts, and its forks are live")
 
 
 @pytest.fixture

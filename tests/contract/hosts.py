@@ -13,6 +13,7 @@ from tests.support.served import served_host
 
 ISOLATION = os.environ.get("ROLLBOX_TEST_ISOLATION") or "container"
 DRIVER = os.environ.get("ROLLBOX_TEST_DRIVER") or "embedded"
+GVISOR = ISOLATION.startswith("runsc")
 PROCESSES = 64
 
 # Each takes a dict of settings and gives a context manager for a sync Host. What it starts must be a child of this

@@ -121,7 +121,7 @@ def test_the_next_host_sweeps_up_after_an_owner_and_its_keeper(footprint, embedd
     eventually(footprint.assert_clean)
 
 
-def test_the_next_host_removes_a_dead_owners_forks(footprint, embedded_only, container_only):
+def test_the_next_host_removes_a_dead_owners_forks(footprint, embedded_only, no_microvm):
     with owner(footprint, "copies") as process:
         process.kill()
         eventually(footprint.assert_clean)

@@ -80,7 +80,7 @@ def test_a_fork_has_its_parents_options(host):
     assert child.labels == {"a": "1", "b": "2"}
 
 
-def test_the_parent_goes_on_and_a_containers_fork_has_no_process(host, container_only):
+def test_the_parent_goes_on_and_a_containers_fork_has_no_process(host, no_microvm):
     box = host.sandbox()
     with box.spawn(f"{FOREVER} & cat") as process:
         eventually(lambda: running(box, "sleep"))
@@ -117,7 +117,7 @@ def test_a_fork_of_an_image_keeps_its_deletions(host, load):
 
 
 @pytest.mark.parametrize("disk", [None, "16MiB"])
-def test_a_fork_has_the_mounts_and_a_checkpoint_does_not(host, tmp_path, container_only, disk):
+def test_a_fork_has_the_mounts_and_a_checkpoint_does_not(host, tmp_path, no_microvm, disk):
     (data := tmp_path / "data").mkdir()
     (data / "gone").touch()
     (data / "kept").write_text("1")
@@ -130,7 +130,7 @@ def test_a_fork_has_the_mounts_and_a_checkpoint_does_not(host, tmp_path, contain
     assert not exists(host.sandbox(box.checkpoint()), "/cow/kept")
 
 
-def test_a_groups_files_are_stored_once_and_go_with_it(new_host, container_only):
+def test_a_groups_files_are_stored_once_and_go_with_it(new_host, no_microvm):
     host = new_host()
     box = host.sandbox()
     output(box, "head -c 8M /dev/urandom > big")
@@ -187,7 +187,7 @@ def test_what_a_workload_leaves_does_not_make_its_fork_an_error(host, damage):
     assert output(box.fork(1)[0], "echo alive", cwd="/") == "alive"
 
 
-def test_a_path_too_long_to_store_is_the_workloads_doing_and_no_fault(new_host, container_only):
+def test_a_path_too_long_to_store_is_the_workloads_doing_and_no_fault(new_host, no_microvm):
     host = new_host()
     box = host.sandbox()
     printed(box, "import os\nfor _ in range(300): os.mkdir('a' * 20); os.chdir('a' * 20)")

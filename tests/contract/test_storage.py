@@ -9,7 +9,7 @@ from tests.support.workloads import exists, output
 
 
 @pytest.fixture
-def data(tmp_path, container_only):
+def data(tmp_path, no_microvm):
     (folder := tmp_path / "odd, name").mkdir()
     (folder / "sub").mkdir()
     (folder / "sub/file").write_text("original")

@@ -79,6 +79,15 @@ async def host_info(settings: Settings, machine: Machine, launcher: Launcher) ->
             capabilities += ["firecracker", "live-fork"]
         except Unsupported as error:
             problems.append(Problem("no-firecracker", *str(error).split(". Fix: ", 1)))
+    for name in dict.fromkeys((settings.isolation, *(settings.isolations or ()))):
+        if name not in ("auto", "container", "firecracker"):
+            try:
+                launcher.runtimes().find(name)
+            except Unsupported as error:
+                problems.append(Problem("no-runtime", *str(error).rsplit(". Fix: ", 1)))
+    if launcher.oci and capabilities:
+        capabilities += launcher.oci.runtimes
+        problems += [GAPS[name] for name in launcher.oci.gaps]
     return HostInfo(
         version=__version__,
         isolation=settings.isolation,

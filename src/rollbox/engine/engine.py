@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
-from rollbox.engine import census, copies
+from rollbox.engine import census, copies, isolations
 from rollbox.engine.catalog import Catalog, Resolved
 from rollbox.engine.figures import Figures
 from rollbox.engine.images import EngineImages
@@ -46,6 +46,7 @@ class Engine:
         self.launcher = Launcher(settings, machine, self._services, self.catalog)
         self.images = EngineImages(self.catalog, self.launcher.drop_pools)
         self.catalog.sweep()
+        self._preloads = isolations.Preloads()
         self._closing: asyncio.Task[None] | None = None
 
     @classmethod
@@ -69,8 +70,6 @@ class Engine:
         if self._closing:
             raise SandboxClosed("the host is closed")
         isolation = settings.isolation if request.isolation == "auto" else request.isolation
-        if isolation not in (self._machine.backend.name, "firecracker", "auto"):
-            raise Unsupported(f"isolation {isolation!r} is not available. Fix: use container or firecracker")
         policy = settings.policy
         if request.reserve:
             usual: Policy = policy if policy in EXCLUSIVE else "thread"
@@ -101,9 +100,13 @@ class Engine:
         if isolation == "firecracker":
             shape = structs.replace(shape, isolation=isolation)
             self.launcher.microvms().check(shape)
+        elif isolation not in ("container", "auto"):
+            shape = _wired_for(structs.replace(shape, isolation=isolation), request)
+            self.launcher.runtimes().check(shape)
         return shape, policy
 
     async def create(self, request: SandboxRequest) -> Instance:
+        isolations.check_allowed(self._settings, request.isolation)
         image = await self.catalog.resolve(request.image)
         try:
             if request.wants_devices:
@@ -146,6 +149,7 @@ class Engine:
             else:
                 image, on_mounts = await copies.fork_point(self.catalog, parent, stack)
                 shape = structs.replace(parent.shape, root=image.root, on_mounts=on_mounts, is_fork=True)
+                shape = _wired_for(shape, wanted)
             policy = parent.grant.policy
             return await _all_or_none(
                 [self._create(wanted, image, shape, policy) for _ in range(request.count)]
@@ -171,6 +175,8 @@ class Engine:
             instance.assign(info, request, image)
             if workdir != image.workdir:
                 await _make_directory(instance, workdir)
+            if shape.preload is not None and shape.under_runtime:
+                await self._preloads.check(instance)
             if request.network:
                 await instance.set_network(request.network)
             if shape.nested:
@@ -192,6 +198,7 @@ class Engine:
         self, request: SandboxRequest, count: int, check: Callable[[Mapping[Shape, int]], None] | None = None
     ) -> int:
         """`check` may refuse all that the request's tenant would then keep ready."""
+        isolations.check_allowed(self._settings, request.isolation)
         if count > self._settings.pool_budget:
             raise InvalidInput(
                 f"cannot keep {count} ready: the setting pool_budget is {self._settings.pool_budget}"
@@ -241,6 +248,10 @@ class Engine:
         await self.launcher.close()
         await self.catalog.close()
         await self._stack.aclose()
+
+
+def _wired_for(shape: Shape, request: SandboxRequest) -> Shape:
+    return structs.replace(shape, wired=bool(request.network)) if shape.under_gvisor else shape
 
 
 async def _all_or_none(creations: list[Coroutine[Any, Any, Instance]]) -> list[Instance]:

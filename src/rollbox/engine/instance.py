@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
@@ -162,6 +163,11 @@ class Instance:
             return
         if fault := death.result().fault:
             self._fail(fault)
+        elif death.result().out_of_memory:
+            for job in list(self.guest.jobs.values()):
+                if job.command.kind <= wire.JOB_PYTHON and not job.done:
+                    job.receive(wire.EXIT, wire.ENDING.pack(signal.SIGKILL, wire.OOM_KILL, 0, 0))
+            self._fail(SandboxClosed("the sandbox ended when its workload ran out of memory"))
         elif death.result().expired:
             self._fail(SandboxClosed(_LEASE_ENDED))
         else:
@@ -323,10 +329,11 @@ class Instance:
             raise InvalidInput("the sandbox is paused: call resume() first")
         services, grant = self._services, self.grant
         python = request.kind == wire.JOB_PYTHON
-        warm = python and self.shape.preload is not None
+        warm = python and self.shape.preload is not None and not self.shape.under_runtime
         arguments = request.arguments or (b"python3\0" if warm else b"")
         if python and not warm:
-            arguments = f"python3\0-c\0{python_main()}\0".encode()
+            imports = ("cold", *self.shape.preload) if self.shape.preload else ()
+            arguments = "\0".join(("python3", "-c", python_main(), *imports, "")).encode()
         user = self.user if request.user is None else self._checked_user(request.user)
         cwd = self.info.workdir if request.cwd is None else os.path.join(self.info.workdir, request.cwd)
 
@@ -339,14 +346,15 @@ class Instance:
             queued = time.monotonic() - asked
         try:
             cpus = tuple(turn) if turn else services.allocator.cpus_for(grant)
-            width = grant.vcpus if grant.policy == "shared" and not (turn or self.vm) else 0
+            own_kernel = bool(self.vm) or self.shape.under_gvisor
+            width = grant.vcpus if grant.policy == "shared" and not (turn or own_kernel) else 0
             command = wire.Command(
                 request.kind, arguments, self._environment(request, warm), os.fsencode(user), os.fsencode(cwd),
                 request.flags, request.timeout, request.max_output, request.size_or_port,
-                b"" if self.vm else _mask(cpus), width, request.source,
+                b"" if own_kernel else _mask(cpus), width, request.source,
             )  # fmt: skip
             sent = self.devices.soften(command) if self.devices else command
-            job = self.guest.start(sent, request.whole_input, direct=direct and not self.vm)
+            job = self.guest.start(sent, request.whole_input, direct=direct and not own_kernel)
             if self.devices:
                 self.devices.guard(job, command)
         except BaseException:

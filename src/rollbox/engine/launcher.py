@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from rollbox.engine.devices import Devices
     from rollbox.engine.devices_wants import Wish
     from rollbox.isolation.firecracker.backend import FirecrackerBackend
+    from rollbox.isolation.oci.backend import OciBackend
 
 _TICK_SECONDS = 0.5
 _QUEUE_POLL_SECONDS = 0.02
@@ -43,6 +44,7 @@ class Launcher:
         self._loop = asyncio.get_running_loop()
         self._microvms: FirecrackerBackend | None = None
         self._devices: Devices | None = None
+        self.oci: OciBackend | None = None
         self.queue: FairQueue[Grant] = FairQueue(settings.queue_size)
         self.pools = Pools(settings.pool, settings.pool_budget, self._launch_spare, self._catalog)
         self._launches: set[Launch] = set()
@@ -106,6 +108,13 @@ class Launcher:
 
             self._microvms = FirecrackerBackend(self._settings, self._machine.topology, self._machine.backend)
         return self._microvms
+
+    def runtimes(self) -> "OciBackend":
+        if not self.oci:
+            from rollbox.isolation.oci.backend import OciBackend
+
+            self.oci = OciBackend(self._settings, self._machine.backend, self._machine.ledger.add_cgroups)
+        return self.oci
 
     async def drop_pools(self, image: str | None) -> None:
         for launch in self.pools.forget_image(image):
@@ -203,7 +212,8 @@ class Launcher:
         self.queue.serve()
 
     async def _start(self, shape: Shape, grant: Grant) -> Instance:
-        backend = self.microvms() if shape.isolation == "firecracker" else self._machine.backend
+        own = self.microvms() if shape.isolation == "firecracker" else self._machine.backend
+        backend = self.runtimes() if shape.under_runtime else own
         instance = None
         try:
             if self._closing:
@@ -296,6 +306,8 @@ class Launcher:
             await self._devices.stopped()
         if self._microvms:
             await self._microvms.close()
+        if self.oci:
+            await self.oci.close()
         await self._machine.backend.close()
         await asyncio.gather(
             *self._launches, *(each.cell.death for each in self.instances), return_exceptions=True

@@ -8,7 +8,7 @@ import contextlib
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 from msgspec import Struct
@@ -78,6 +78,11 @@ class Ledger:
             yield
         finally:
             fcntl.flock(self._mutex, fcntl.LOCK_UN)
+
+    def add_cgroups(self, paths: Sequence[str]) -> None:
+        self.record.cgroups = [*self.record.cgroups, *paths]
+        with self.locked():
+            self.save()
 
     def save(self) -> None:
         # Padded and written at once, so that a kill cannot leave half of it.

@@ -1,7 +1,7 @@
 """Runs inside a sandbox, under the image's Python (3.6 or later): the program around `run_python`.
 
 With arguments it is a warm parent: it imports them, then forks a sealed child for each request. With none it
-is a cold start. Either way the source arrives on descriptor 3.
+is a cold start, as it is with `cold` and modules to import. Either way the source arrives on descriptor 3.
 """
 
 import atexit
@@ -27,12 +27,16 @@ def shared_memory() -> "list[str]":
         return [line.split(None, 5)[-1].strip() for line in maps if line.split()[1][1::2] == "ws"]
 
 
+def load(name: str) -> None:
+    try:
+        __import__(name)
+    except BaseException as error:
+        sys.exit(f"cannot preload {name}: {type(error).__name__}: {error}")
+
+
 def preload(names: "list[str]") -> None:
     for name in names:
-        try:
-            __import__(name)
-        except BaseException as error:
-            sys.exit(f"cannot preload {name}: {type(error).__name__}: {error}")
+        load(name)
         # Memory that is mapped shared and writable would join every child to every other.
         for mapping in shared_memory():
             sys.exit(
@@ -118,7 +122,13 @@ def main() -> None:
     namespace = program.__dict__
     namespace["__builtins__"] = sys.modules["builtins"]
     sys.modules["_rollbox_main"], sys.modules["__main__"] = sys.modules["__main__"], program
-    if not arguments:
+    if not arguments or arguments[0] == "cold":
+        # Without the working directory, where a file of the workload's could stand in for a module.
+        here = sys.path.pop(0) if arguments and sys.path[0] == "" else None
+        for name in arguments[1:]:
+            load(name)
+        if here is not None:
+            sys.path.insert(0, here)
         sys.exit(run(namespace))
 
     library = load_library()

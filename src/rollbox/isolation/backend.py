@@ -15,6 +15,11 @@ from rollbox.machine.ids import IdMap
 from rollbox.spec import Mount, Network, Placement, Usage
 
 
+def is_gvisor(isolation: str) -> bool:
+    """`runsc-kvm` and the like are what people call their wrappers of it."""
+    return isolation.startswith("runsc")
+
+
 class Root(Struct, frozen=True, cache_hash=True):
     """An image's files: layers of the store, lowest first, on the `host` image or on nothing."""
 
@@ -49,6 +54,16 @@ class Shape(Struct, frozen=True, cache_hash=True):
     tenant: str = ""
     nested: bool = False
     devices: Attachment | None = None
+    wired: bool = False
+    """Under gVisor, whether it has a network device, which it cannot be given later."""
+
+    @property
+    def under_runtime(self) -> bool:
+        return self.isolation not in ("container", "firecracker")
+
+    @property
+    def under_gvisor(self) -> bool:
+        return is_gvisor(self.isolation)
 
     @property
     def roots(self) -> list[Root]:

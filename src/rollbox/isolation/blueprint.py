@@ -21,7 +21,7 @@ SPARE_TASKS = 128
 _DOCKER_DATA = "/var/lib/docker"
 
 # The first part of a plan differs for each sandbox. It fills these slots, so that the rest can be kept.
-_LISTENER, _OOM_EVENTS, _FIRST_CGROUP, _FIRST_DIR, _FIRST_FREE = 40, 41, 42, 50, 64
+_LISTENER, OOM_EVENTS, FIRST_CGROUP, FIRST_DIR, _FIRST_FREE = 40, 41, 42, 50, 64
 
 
 class Siting(Struct, frozen=True, cache_hash=True):
@@ -41,10 +41,10 @@ def _fill_cgroup(
 ) -> bytes:
     plan = Plan()
     for file, value, optional in settings:
-        plan.write(file, value, at=_FIRST_DIR + index, optional=optional)
-    plan.open(join_file, os.O_WRONLY, at=_FIRST_DIR + index, slot=_FIRST_CGROUP + index)
+        plan.write(file, value, at=FIRST_DIR + index, optional=optional)
+    plan.open(join_file, os.O_WRONLY, at=FIRST_DIR + index, slot=FIRST_CGROUP + index)
     if events:
-        plan.open(events, os.O_RDONLY, at=_FIRST_DIR + index, slot=_OOM_EVENTS)
+        plan.open(events, os.O_RDONLY, at=FIRST_DIR + index, slot=OOM_EVENTS)
     return bytes(plan)
 
 
@@ -53,7 +53,7 @@ def _open_cgroup(index: int, at: int, name: str, create: bool) -> bytes:
     plan = Plan()
     if create:
         plan.mkdir(name, at=at)
-    plan.open(name, os.O_PATH, at=at, slot=_FIRST_DIR + index)
+    plan.open(name, os.O_PATH, at=at, slot=FIRST_DIR + index)
     return bytes(plan)
 
 
@@ -95,7 +95,7 @@ def body(nursery: Nursery, layout: rootfs.Layout, shape: Shape, siting: Siting) 
     rootfs.mount_system(plan, siting.online, ground.possible_cpus)
     rootless = ground.ids.kind != "root"
     sysctls = rootfs.mount_proc(plan, shares_uid=rootless, is_real_root=rootless and ground.ids.uid == 0)
-    extras = _stage_mounts(plan, shape, writes)
+    extras = stage_mounts(plan, shape, writes)
     docker_data = rootfs.mount_for_nesting(plan, writes) if shape.nested else None
     plan.switch_root(rootfs.ROOT, rootfs.STAGE)
     if shape.devices:
@@ -138,9 +138,9 @@ def body(nursery: Nursery, layout: rootfs.Layout, shape: Shape, siting: Siting) 
         nested=shape.nested,
     )
     warm = NO_SLOT if shape.preload is None else WARM_SOCKET
-    born_in = _FIRST_DIR if ground.cgroups.agents else NO_SLOT
-    fds = (0, _LISTENER, warm, _OOM_EVENTS, born_in, scratch, disk)
-    joins = range(_FIRST_CGROUP, _FIRST_CGROUP + siting.cgroups)
+    born_in = FIRST_DIR if ground.cgroups.agents else NO_SLOT
+    fds = (0, _LISTENER, warm, OOM_EVENTS, born_in, scratch, disk)
+    joins = range(FIRST_CGROUP, FIRST_CGROUP + siting.cgroups)
     if rootless and ground.ids.uid == 0 and "pids" not in ground.cgroups.dirs:
         # It is the watchdog for memory that counts processes.
         watched_memory = watched_memory or 1 << 62
@@ -152,7 +152,7 @@ def mount_upper(index: int) -> str:
     return f"m{index}"
 
 
-def _stage_mounts(plan: Plan, shape: Shape, writes: str) -> Sequence[int]:
+def stage_mounts(plan: Plan, shape: Shape, writes: str) -> Sequence[int]:
     slots = []
     for index, mount in enumerate(shape.mounts):
         slot = 1 + index

@@ -179,7 +179,7 @@ class ContainerBackend:
         self.keeper = keeper
         self.cgroups = cgroups
         self._settings = settings
-        self._site = site
+        self.site = site
         self._once = Once()
         self._nurseries: dict[object, Nursery] = {}
         self._retired: set[Nursery] = set()
@@ -195,7 +195,7 @@ class ContainerBackend:
             read_operator(settings)  # A mistake is refused now, and not at the first networked sandbox.
 
     async def _prepare(self) -> Ground:
-        site = self._site
+        site = self.site
         self.cgroups.create(site.first_id if site.ids.kind == "root" else None)
         self._idmap = await container_setup.give_ids(self.keeper, site.ids, site.first_id)
         trees = Trees(self.keeper, self._idmap)
@@ -262,11 +262,16 @@ class ContainerBackend:
         self._retired.add(nursery)
         self._bodies.clear()
 
-    def _report_gaps(self, shape: Shape, exclusive: bool) -> None:
+    def report_gaps(self, shape: Shape, exclusive: bool) -> None:
         wanted = (*_ALWAYS_REPORTED, exclusive and "no-cpuset", shape.disk and "polled-disk")
         for name in self.gaps:
             if name in wanted:
                 gaps.report(name, strict=self._settings.strict)
+
+    def note_layout(self, shape: Shape, layout: rootfs.Layout) -> None:
+        if shape.root.on_host and "read-only-system" not in self.gaps and layout.binds:
+            self.gaps.append("read-only-system")
+            gaps.report("read-only-system", strict=False)
 
     async def _body(
         self, nursery: Nursery, shape: Shape, siting: blueprint.Siting
@@ -274,9 +279,7 @@ class ContainerBackend:
         key = nursery, shape, siting
         if key not in self._bodies:
             layout = await nursery.layout(shape.root, on_disk=siting.polled_disk)
-            if shape.root.on_host and "read-only-system" not in self.gaps and layout.binds:
-                self.gaps.append("read-only-system")
-                gaps.report("read-only-system", strict=False)
+            self.note_layout(shape, layout)
             if len(self._bodies) >= 1024:
                 self._bodies.clear()
             self._bodies[key] = blueprint.body(nursery, layout, shape, siting), layout
@@ -286,16 +289,16 @@ class ContainerBackend:
         if not self._has_disk_folder:
             # Never an existing one, which in /var/tmp could be anybody's.
             try:
-                os.makedirs(self._site.disk_folder, 0o700)
+                os.makedirs(self.site.disk_folder, 0o700)
             except OSError as error:
-                where = f"{os.path.dirname(self._site.disk_folder)}: {error.strerror}"
+                where = f"{os.path.dirname(self.site.disk_folder)}: {error.strerror}"
                 raise Unsupported(
                     f"cannot write in {where}. Fix: set disk_dir to a local directory"
                 ) from None
             self._has_disk_folder = True
-        return self._site.disk_folder
+        return self.site.disk_folder
 
-    async def _open_extras(
+    async def open_extras(
         self, ground: Ground, shape: Shape, directory: str, stack: contextlib.ExitStack
     ) -> list[int]:
         fds = []
@@ -320,16 +323,16 @@ class ContainerBackend:
         self, shape: Shape, placement: Placement, exclusive: bool
     ) -> tuple[Container, socket.socket]:
         if self.gaps:
-            self._report_gaps(shape, exclusive)
+            self.report_gaps(shape, exclusive)
         nursery = await self._nursery(None if shape.preload is None else shape, nested=shape.nested)
         cgroups, number = self.cgroups, next(self._numbers)
-        node = placement.node if len(self._site.topology.nodes) > 1 else None
+        node = placement.node if len(self.site.topology.nodes) > 1 else None
         polled = bool(shape.disk) and "polled-disk" in self.gaps
-        directory = f"{self._site.disk_folder}/{number}" if polled else ""
+        directory = f"{self.site.disk_folder}/{number}" if polled else ""
         with contextlib.ExitStack() as passed, contextlib.ExitStack() as undo:
             nursery.users += 1
             undo.callback(self._leave, nursery, directory)
-            extras = await self._open_extras(nursery.ground, shape, directory, passed)
+            extras = await self.open_extras(nursery.ground, shape, directory, passed)
             fence = cgroups.fence(placement.cpus if exclusive else placement.node, placement.cpus, node)
             # A cpuset of its own is ceiling enough, and a quota would only add stalls.
             quota = None if exclusive and fence and shape.cpus == len(placement.cpus) else shape.cpus

@@ -71,6 +71,29 @@ GAPS = {
             "enable those controllers on the parent cgroup",
         ),
         Problem(
+            "cold-preload",
+            "an OCI runtime has no warm interpreter, so each run_python starts Python and imports the modules of "
+            "preload anew, within its timeout and its memory",
+            "use container or firecracker",
+        ),
+        Problem(
+            "gvisor-limits",
+            "to the host all of gVisor is one program, so a watchdog limits memory (a sandbox that outruns it is "
+            "ended, as oom), and a command's wait for a CPU counts against its timeout",
+            "use firecracker",
+        ),
+        Problem(
+            "gvisor-setuid",
+            "gVisor ignores setuid bits, so with sudo=True a user still cannot become root",
+            "run those commands with user='root'",
+        ),
+        Problem(
+            "gvisor-kernel",
+            "gVisor is not all of Linux: a fork or checkpoint leaves out FIFOs, a terminal may not turn keys into "
+            "signals, and /proc says less",
+            "use container or firecracker",
+        ),
+        Problem(
             "no-spare-cpu",
             "every CPU is reserved, so sandboxes of the shared policy run on reserved ones",
             "leave a core unreserved, or do not mix policies on this machine",

@@ -31,6 +31,8 @@ class Death(Struct, frozen=True):
     expired: bool = False
     fault: Fault | None = None
     """Why the back end itself ended it."""
+    out_of_memory: bool = False
+    """Its workload reached a limit at which the kernel can only kill all of it."""
 
 
 def packet_pair() -> tuple[socket.socket, socket.socket]:

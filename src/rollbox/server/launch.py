@@ -22,7 +22,11 @@ _NOT_INHERITED = ("ROLLBOX_TOKEN", "ROLLBOX_URL", "NOTIFY_SOCKET")
 
 
 def engine_settings(settings: Settings) -> Settings:
-    """A served caller is not the operator, so it mounts nothing that the operator has not listed."""
+    """A served caller is not the operator, so it mounts nothing and names no runtime that they have not listed."""
+    if settings.isolations is None:
+        under_runtime = settings.isolation not in ("auto", "container", "firecracker")
+        usual = ("firecracker",) if under_runtime else ("container", "firecracker")
+        settings = structs.replace(settings, isolations=usual)
     return structs.replace(
         settings, mounts=settings.mounts or (), listen="", tls_cert="", tls_key="", tokens_file=""
     )

@@ -22,8 +22,8 @@ from rollbox.isolation.nursery import Nursery, Once
 from rollbox.isolation.oci import config, plans, runtimes
 from rollbox.isolation.oci.cell import GvisorCell, RuntimeCell
 from rollbox.isolation.oci.cgroups import Corner, find_corner
+from rollbox.isolation.oci.namespaces import namespaces_for
 from rollbox.isolation.oci.runtimes import Runtime
-from rollbox.isolation.oci.wiring import make_wire
 from rollbox.isolation.plan import NEW_PID, Plan
 from rollbox.machine.attachment import Attachment
 from rollbox.machine.cgroups import Group, Limits, remove_cgroup_tree
@@ -84,7 +84,11 @@ class OciBackend:
             raise Unsupported("rollbox gives gVisor no accelerator. Fix: use container or runc")
         if gvisor and shape.disk and "polled-disk" in self._containers.gaps:
             raise Unsupported(f"under gVisor disk= needs a loop device. Fix: {gaps.GAPS['polled-disk'].fix}")
-        felt = {"cold-preload": shape.preload, "gvisor-limits": gvisor, "gvisor-setuid": gvisor and shape.sudo}
+        felt = {
+            "cold-preload": shape.preload,
+            "gvisor-limits": gvisor,
+            "gvisor-setuid": gvisor and shape.sudo,
+        }
         for name in filter(felt.get, felt):
             gaps.report(name, strict=self._settings.strict)
 
@@ -157,11 +161,13 @@ class OciBackend:
         is_root = site.ids.kind == "root"
         # The machine's own nodes may be for its root alone.
         nodes = {node.source: os.stat(node.source).st_rdev for node in devices.nodes if is_root}
-        cgroup = f"{self._runtime_corner().path}/runtime{number}" if runtime.kind == "other" and is_root else ""
+        cgroup = (
+            f"{self._runtime_corner().path}/runtime{number}" if runtime.kind == "other" and is_root else ""
+        )
         commands = runtimes.commands(
             runtime, config.BUNDLE, f"{site.name}-{number}", wired=shape.wired, live_files=bool(shape.mounts)
         )
-        text = config.config(runtime.kind, site.first_id, site.ids.count, devices, nodes, cgroup)
+        text = config.config(runtime.kind, shape, site.first_id, site.ids.count, nodes, cgroup)
         numbers = [nodes[node.source] for node in devices.nodes if is_root]
         return plans.Launch(
             runtime, commands, self._env, text, numbers, bool(cgroup), placement.cpus, shape.wired
@@ -174,19 +180,27 @@ class OciBackend:
         containers.report_gaps(shape, exclusive)
         nursery, gvisor, number = await self._live_nursery(), runtime.kind == "gvisor", next(self._numbers)
         ground = nursery.ground
-        with contextlib.ExitStack() as passed, contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as passed, contextlib.ExitStack() as undo:
             group, siting = self._place(shape, placement, exclusive, gvisor)
             directory = f"{containers.site.disk_folder}/runtime{number}" if siting.polled_disk else ""
             undo.callback(self._clear, nursery, group, number, directory, whole=False)
             extras = await containers.open_extras(ground, shape, directory, passed)
             body, layout = await self._body(nursery, shape, siting, gvisor)
-            wiring = await make_wire(ground, held) if shape.wired else None
+            namespaces, link = await namespaces_for(nursery, shape, passed), None
+            if shape.wired:
+                from rollbox.isolation.nested import uplink
+
+                # It can have no fault until it has a policy, by when there is a cell.
+                link = await uplink.connect(
+                    await containers.networks(), ground, namespaces[1], lambda _: cell.kill()
+                )
+                undo.callback(lambda: asyncio.ensure_future(link.close()))
 
             ours, theirs = socket.socketpair()
             undo.enter_context(ours)
             passed.enter_context(theirs)
             door, stdin = packet_pair()
-            held.enter_context(door)
+            undo.enter_context(door)
             passed.enter_context(stdin)
             plan = Plan()
             blueprint.add_cgroups(plan, nursery, group)
@@ -198,17 +212,16 @@ class OciBackend:
             log, their_log = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             undo.callback(os.close, log)
             passed.callback(os.close, their_log)
-            fds = [theirs.fileno(), parts, stdin.fileno(), their_log]
+            fds = [theirs.fileno(), parts, stdin.fileno(), their_log, *namespaces]
             steps = plans.attendant(ground, shape, group, self._launch(runtime, shape, placement, number))
-            child, death = ground.keeper.spawn(steps, fds + [wiring.user, wiring.inner] if wiring else fds, NEW_PID)
+            child, death = ground.keeper.spawn(steps, fds, NEW_PID)
             undo.pop_all()
-            kind = GvisorCell if gvisor else RuntimeCell
-            cell = kind(nursery, shape, group, child, layout, containers.networks, door, held.pop_all())
-        if isinstance(cell, GvisorCell):
-            cell.wire = wiring
+        kind = GvisorCell if gvisor else RuntimeCell
+        cell: RuntimeCell = kind(nursery, shape, group, child, layout, containers.networks, door)
+        cell.link = link
         death.add_done_callback(lambda _: self._bury(cell, death.result(), number, directory))
         try:
-            await _await_agent(cell, ours, log, runtime)
+            await _await_agent(ours, log, runtime)
         except BaseException:
             ours.close()
             cell.kill()
@@ -237,7 +250,7 @@ class OciBackend:
 
     def _bury(self, cell: RuntimeCell, death: Death, number: int, directory: str) -> None:
         cell.buried, death = True, cell.explain(death)
-        cell.held.close()
+        cell.door.close()
         whole = cell.whole and death.wait_status is not None
         rest = self._clear(cell.nursery, cell.group, number, directory, whole=whole)
         if cell.link:
@@ -256,7 +269,7 @@ class OciBackend:
             self._nursery.close()
 
 
-async def _await_agent(cell: RuntimeCell, channel: socket.socket, log: int, runtime: Runtime) -> None:
+async def _await_agent(channel: socket.socket, log: int, runtime: Runtime) -> None:
     """Leaves the agent's greeting unread. If none comes, what the runtime printed says why."""
     try:
         async with asyncio.timeout(_START_SECONDS):

@@ -14,7 +14,6 @@ from rollbox.isolation.backend import Shape
 from rollbox.isolation.container import Container
 from rollbox.isolation.keeper import Death
 from rollbox.isolation.nursery import Nursery
-from rollbox.isolation.oci.wiring import GUEST_DEVICE, Wire
 from rollbox.isolation.plan import Plan
 from rollbox.machine.cgroups import Group
 from rollbox.spec import Network
@@ -24,15 +23,14 @@ if TYPE_CHECKING:
 
 
 class RuntimeCell(Container):
-    """`number` is the attendant's, which is a child of the keeper. `held` is closed at its death."""
+    """`number` is the attendant's, which is a child of the keeper."""
 
     def __init__(
         self, nursery: Nursery, shape: Shape, group: Group, number: int, layout: rootfs.Layout,
-        networks: Callable[[], Awaitable["Networks"]], door: socket.socket, held: contextlib.ExitStack,
+        networks: Callable[[], Awaitable["Networks"]], door: socket.socket,
     ) -> None:  # fmt: skip
         super().__init__(nursery, shape, group, "", number, layout, networks)
-        self.held = held
-        self._door = door
+        self.door = door
 
     def is_usable(self) -> bool:
         return not self.death.done()
@@ -47,7 +45,7 @@ class RuntimeCell(Container):
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(ours)
-            socket.send_fds(self._door, [b"\0"], [theirs.fileno()], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            socket.send_fds(self.door, [b"\0"], [theirs.fileno()], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
             undo.pop_all()
         return ours
 
@@ -65,8 +63,6 @@ class RuntimeCell(Container):
 class GvisorCell(RuntimeCell):
     """Its cgroups hold gVisor itself, agent and all."""
 
-    wire: Wire | None = None
-
     def reached_memory_limit(self) -> bool:
         """Only the agent's watchdog can kill a single process. The host's kernel ends them all."""
         return True
@@ -80,20 +76,16 @@ class GvisorCell(RuntimeCell):
             if "memory" in cgroups.dirs and cgroups.oom_kills(self.group):
                 if cgroups.reached_memory_limit(self.group):
                     return structs.replace(death, out_of_memory=True)
-                return structs.replace(death, fault=Fault("the host ran out of memory and killed this sandbox"))
+                return structs.replace(
+                    death, fault=Fault("the host ran out of memory and killed this sandbox")
+                )
         return death
 
     async def set_network(self, network: Network) -> None:
-        if network and not self.link:
-            if not self.wire:
-                raise Unsupported(
-                    "gVisor cannot add a network to a sandbox that started without one. "
-                    "Fix: start it with a network, and call set_network to turn that off and on"
-                )
-            networks = await self._networks()
-            if self.buried:
-                raise Fault("the sandbox has ended")
-            user, net = os.dup(self.wire.user), os.dup(self.wire.outer)
-            self.link = networks.link(user, net, lambda _: self.kill(), guest_device=GUEST_DEVICE)
         if self.link:
             await self.link.set(network)
+        elif network:
+            raise Unsupported(
+                "gVisor cannot add a network to a sandbox that started without one. "
+                "Fix: start it with a network, and call set_network to turn that off and on"
+            )

@@ -30,5 +30,7 @@ def find_corner(cgroups: Cgroups, keeper: int, name: str) -> Corner:
         for mount in mounts:
             matches = set(controllers.split(",")) <= mount.options if controllers else mount.type == "cgroup2"
             if matches and is_within(place, mount.root):
-                directories.append(os.path.normpath(f"{mount.path}/{os.path.relpath(place, mount.root)}/{name}"))
+                directories.append(
+                    os.path.normpath(f"{mount.path}/{os.path.relpath(place, mount.root)}/{name}")
+                )
     return Corner(name, tuple(directories))

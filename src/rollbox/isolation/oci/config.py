@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from rollbox.isolation.backend import Shape
 from rollbox.isolation.oci.runtimes import Kind
 from rollbox.machine.attachment import Attachment
 
@@ -13,6 +14,7 @@ BUNDLE = "/dev/shm"
 """Covered with a tmpfs in the runtime's mount namespace. Every machine has it, and no runtime needs it."""
 PARTS = f"{BUNDLE}/parts"
 """The sandbox's scratch, with its root and all else that the config names."""
+USER_NAMESPACE = f"{BUNDLE}/user"
 AGENT = "/dev/init"
 
 # The agent's, within the sandbox's user namespace or gVisor. It gives its commands fewer.
@@ -59,24 +61,26 @@ def _mounts(devices: Attachment, nodes: Mapping[str, int]) -> list[dict[str, Any
     ]
 
 
-def _namespaces(kind: Kind, first_id: int, id_count: int) -> dict[str, Any]:
+def _namespaces(kind: Kind, first_id: int, id_count: int, sudo: bool) -> dict[str, Any]:
     if kind == "gvisor":
         # runsc starts in the sandbox's user and network namespaces.
         return {"namespaces": [{"type": "network", "path": "/proc/self/ns/net"}]}
     # A range may not straddle two of the parent's, and a user's own id is one by itself.
     ranges = [(0, 1)] + [(1, id_count - 1)] * (id_count > 1)
     ids = [{"containerID": first, "hostID": first_id + first, "size": size} for first, size in ranges]
-    names = ("user", "mount", "pid", "network", "ipc", "uts")
-    return {"namespaces": [{"type": name} for name in names], "uidMappings": ids, "gidMappings": ids}
+    user = {"type": "user", "path": USER_NAMESPACE} if sudo else {"type": "user"}
+    others = [{"type": name} for name in ("mount", "pid", "network", "ipc", "uts")]
+    return {"namespaces": [user, *others], "uidMappings": ids, "gidMappings": ids}
 
 
 def config(
-    kind: Kind, first_id: int, id_count: int, devices: Attachment, nodes: Mapping[str, int], cgroup: str
+    kind: Kind, shape: Shape, first_id: int, id_count: int, nodes: Mapping[str, int], cgroup: str
 ) -> bytes:
     """`nodes` are the numbers of the devices that the bundle has its own nodes of. `cgroup` may be empty.
 
     Limits and seccomp are not here. The agent applies them to its commands, and itself stays outside the cgroups.
     """
+    devices = shape.devices or Attachment()
     process: dict[str, Any] = {
         "user": {"uid": 0, "gid": 0},
         "args": [AGENT, "enter", "gvisor" if kind == "gvisor" else "linux"],
@@ -86,7 +90,7 @@ def config(
     }
     if kind == "gvisor":
         process["rlimits"] = [{"type": "RLIMIT_NOFILE", "soft": _GVISOR_FILES, "hard": _GVISOR_FILES}]
-    linux = _namespaces(kind, first_id, id_count)
+    linux = _namespaces(kind, first_id, id_count, shape.sudo)
     if cgroup:
         allowed = [
             {"allow": True, "type": "c", "major": os.major(number), "minor": os.minor(number), "access": "rw"}

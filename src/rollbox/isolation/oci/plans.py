@@ -16,7 +16,7 @@ from rollbox.isolation import blueprint, rootfs, seccomp
 from rollbox.isolation import plan as steps
 from rollbox.isolation.backend import Shape
 from rollbox.isolation.nursery import Ground
-from rollbox.isolation.oci.config import AGENT, BUNDLE, PARTS, node_path
+from rollbox.isolation.oci.config import AGENT, BUNDLE, PARTS, USER_NAMESPACE, node_path
 from rollbox.isolation.oci.runtimes import Runtime
 from rollbox.isolation.plan import NO_SLOT, Plan
 from rollbox.isolation.policy import workload_policy
@@ -171,7 +171,7 @@ class Launch(Struct, frozen=True):
     wired: bool
 
 
-# The attendant's slots. The last two are only for a gVisor with a network.
+# The attendant's slots. The last two are there if namespaces.py has made them.
 _CHANNEL, _PARTS, _STDIN, _LOG, _USER, _NET = range(6)
 
 
@@ -197,6 +197,9 @@ def attendant(ground: Ground, shape: Shape, group: Group, launch: Launch) -> byt
     plan.chdir(BUNDLE)
     if launch.runtime.kind == "gvisor":
         path = _drop_privilege(plan, ground, launch)
+    elif shape.sudo:
+        plan.create(USER_NAMESPACE)
+        plan.attach(_USER, USER_NAMESPACE)
     for command in launch.commands:
         plan.run(path, command, launch.env, [_STDIN, _LOG, _LOG])
     plan.attend(f"{BUNDLE}/pid", plan.open(f"{PARTS}/disk" if shape.disk else PARTS, os.O_PATH))

@@ -7,12 +7,13 @@ from typing import Literal
 from msgspec import Struct
 
 from rollbox.errors import Unsupported
+from rollbox.isolation.backend import is_gvisor
 from rollbox.settings import Settings
 
 Kind = Literal["runc", "gvisor", "other"]
 """`other` gets only what every runtime understands, and cgroups of its own, which vendors' hooks look for."""
 
-_PACKAGED: dict[str, Kind] = {"runc": "runc", "runsc": "gvisor"}
+_PACKAGED = ("runc", "runsc", "crun")
 _SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
@@ -28,8 +29,7 @@ def search_path() -> str:
 
 
 def kind_of(name: str) -> Kind:
-    """`runsc-kvm` and the like are what people call their wrappers of gVisor."""
-    return "gvisor" if name.startswith("runsc") else _PACKAGED.get(name, "other")
+    return "gvisor" if is_gvisor(name) else "runc" if name == "runc" else "other"
 
 
 def find_runtime(name: str, settings: Settings) -> Runtime:
