@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SPREAD := -q --numprocesses=auto --maxprocesses=8 --dist=loadfile
-AGENT_SOURCES := $(wildcard guest-agent/*.[ch] guest-agent/tool/*.[ch]) hatch_build.py
+AGENT_SOURCES := $(wildcard guest-agent/*.[ch] guest-agent/*/*.[ch]) hatch_build.py
 
 # Programs that the tests and benchmarks run, as Debian names them. A test skips, and says so, without its own.
 TEST_PACKAGES := chromium e2fsprogs g++ gcc iproute2 iptables mmdebstrap nftables qemu-user slirp4netns uidmap

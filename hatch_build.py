@@ -27,6 +27,7 @@ FLAGS = ["-std=gnu17", "-D_GNU_SOURCE", "-O2", "-s", "-Wall", "-Wextra", "-Werro
 AGENT = ["-static", "-fstack-protector-strong", *sorted({f.name for f in SOURCE.glob("*.c")} - {"warm.c"})]
 # Names no C library, so that it loads into an interpreter built on glibc or on musl.
 WARM = ["-shared", "-fPIC", "-nostdlib", "-fvisibility=hidden", "warm.c", "seal.c", "users.c", "wire.c"]
+STAT = ["-shared", "-fPIC", "-nostdlib", "-fno-stack-protector", "gvisor/stat.c"]
 TOOL = ["-static", "-fstack-protector-strong", *sorted(f"tool/{f.name}" for f in SOURCE.glob("tool/*.c"))]
 
 
@@ -35,7 +36,8 @@ def compile_for(architecture: str) -> None:
     # -nostdlib drops the C library's headers as well.
     folders = (f"{architecture}-linux-musl", "generic-musl", kernel, "any-linux-any")
     includes = [f"-isystem{HEADERS / folder}" for folder in folders]
-    for pattern, arguments in (("agent-{}", AGENT), ("warm-{}.so", includes + WARM), ("tool-{}", TOOL)):
+    libraries = ("warm-{}.so", includes + WARM), ("stat-{}.so", includes + STAT)
+    for pattern, arguments in (("agent-{}", AGENT), ("tool-{}", TOOL), *libraries):
         name = pattern.format(architecture)
         # Renamed into place, since a keeper may be running the old file.
         with tempfile.TemporaryDirectory(dir=OUTPUT) as scratch:

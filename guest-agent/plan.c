@@ -180,7 +180,7 @@ STEP(hand_over) {
     return send_fds(FD(0), step->s[1], fds, get_fds(step->plan, step->s[2], fds, COUNT(fds)));
 }
 
-STEP(attend) { return attend(TEXT(0), FD(0)); }
+STEP(attend) { return attend(TEXT(0), FD(0), step->plan->slots[0]); }
 
 STEP(agent) {
     struct sandbox sandbox = {.policy = step->s[1], .max_tasks = step->n[0], .watched_memory = step->n[1],

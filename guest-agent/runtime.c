@@ -22,14 +22,15 @@
 
 bool under_runtime;
 
-int attend(const char *pid_file, int writes) {
+int attend(const char *pid_file, int writes, int report) {
     char text[24], path[32];
     if (read_file(AT_FDCWD, pid_file, text, sizeof text) < 0) return -1;
     pid_t first = atoi(text);
     snprintf(path, sizeof path, "/proc/%d", first);
     /* At numbers that the host knows, so that it can find the sandbox's writes and namespaces through /proc. */
-    int kept[] = {writes, open(path, O_PATH), writes};
+    int kept[] = {writes, open(path, O_PATH), report};
     if (kept[1] < 0 || arrange_fds(kept, COUNT(kept)) < 0) return -1;
+    shutdown(2, SHUT_WR);
     /* The runtime has ended, so its container is this process's child: it is PID 1 above them. */
     for (int status;;) {
         pid_t ended = wait(&status);

@@ -6,7 +6,7 @@
 extern bool under_runtime;
 
 /* Outside. Waits for the process that `pid_file` names, and exits as it did. Returns only on failure. */
-int attend(const char *pid_file, int writes);
+int attend(const char *pid_file, int writes, int report);
 /* Inside. Carries out the plan that waits on stdin. */
 _Noreturn void enter_container(bool gvisor);
 /* The connection that the host has sent through `door`, or -1. Closes the door once the host has. */

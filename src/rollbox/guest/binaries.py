@@ -32,6 +32,10 @@ def warm_library_path() -> str:
     return _built("warm-{}.so")
 
 
+def stat_library_path() -> str:
+    return _built("stat-{}.so")
+
+
 @functools.cache
 def syscall_numbers() -> dict[str, int]:
     with open(_built("syscalls-{}.json"), "rb") as file:

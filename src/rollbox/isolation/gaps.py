@@ -89,8 +89,8 @@ GAPS = {
         ),
         Problem(
             "gvisor-kernel",
-            "gVisor is not all of Linux: a fork or checkpoint leaves out FIFOs, a terminal may not turn keys into "
-            "signals, and /proc says less",
+            "gVisor is not all of Linux: a fork or checkpoint leaves out FIFOs, /proc says less, a process's CPU time "
+            "includes its waits, and older releases lack /dev/tty, Ctrl-C, and /dev/stdout for users but root",
             "use container or firecracker",
         ),
         Problem(

@@ -209,7 +209,7 @@ class Plan:
         self._add("hand_over", (door,), "", steps, _pack_slots(fds))
 
     def attend(self, pid_file: str, writes: int) -> None:
-        """Lasts as long as that process. Its descriptor 0 is `writes`, and 1 is that process's /proc directory."""
+        """Lasts as long as that process. Slot 0 is shut once descriptor 0 is `writes`, and 1 its /proc directory."""
         self._add("attend", (writes,), pid_file)
 
     def agent(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import resource
@@ -19,7 +20,7 @@ from rollbox.isolation.backend import Shape
 from rollbox.isolation.container import ContainerBackend
 from rollbox.isolation.keeper import Death, packet_pair, readable
 from rollbox.isolation.nursery import Nursery, Once
-from rollbox.isolation.oci import config, plans, runtimes
+from rollbox.isolation.oci import config, old_gvisor, plans, runtimes
 from rollbox.isolation.oci.cell import GvisorCell, RuntimeCell
 from rollbox.isolation.oci.cgroups import Corner, find_corner
 from rollbox.isolation.oci.namespaces import namespaces_for
@@ -98,6 +99,7 @@ class OciBackend:
         # A sandbox can reach its agent's program, so it must not be the installed file.
         with open(agent_path(), "rb") as agent:
             plan.create(plans.STAGED_AGENT, agent.read(), 0o555)
+        old_gvisor.stage(plan)
         try:
             await nursery.keeper.call(plan)
         except BaseException:
@@ -151,9 +153,14 @@ class OciBackend:
         if (key := (nursery, shape, siting)) not in self._parts:
             layout = await nursery.layout(shape.root, on_disk=siting.polled_disk)
             self._containers.note_layout(shape, layout)
+            probe = functools.partial(asyncio.to_thread, old_gvisor.is_old, self.find(shape.isolation).path)
+            old = gvisor and await self._once.get(("is old", shape.isolation), probe)
             if len(self._parts) >= 1024:
                 self._parts.clear()
-            self._parts[key] = plans.parts(nursery.ground, layout, shape, siting, gvisor=gvisor), layout
+            self._parts[key] = (
+                plans.parts(nursery.ground, layout, shape, siting, gvisor=gvisor, old=old),
+                layout,
+            )
         return self._parts[key]
 
     def _launch(self, runtime: Runtime, shape: Shape, placement: Placement, number: int) -> plans.Launch:
@@ -212,7 +219,10 @@ class OciBackend:
             log, their_log = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             undo.callback(os.close, log)
             passed.callback(os.close, their_log)
-            fds = [theirs.fileno(), parts, stdin.fileno(), their_log, *namespaces]
+            report, their_report = packet_pair()
+            undo.enter_context(report)
+            passed.enter_context(their_report)
+            fds = [their_report.fileno(), parts, stdin.fileno(), their_log, *namespaces]
             steps = plans.attendant(ground, shape, group, self._launch(runtime, shape, placement, number))
             child, death = ground.keeper.spawn(steps, fds, NEW_PID)
             undo.pop_all()
@@ -221,7 +231,7 @@ class OciBackend:
         cell.link = link
         death.add_done_callback(lambda _: self._bury(cell, death.result(), number, directory))
         try:
-            await _await_agent(ours, log, runtime)
+            await _await_agent(report, ours, log, runtime)
         except BaseException:
             ours.close()
             cell.kill()
@@ -229,6 +239,7 @@ class OciBackend:
             raise
         finally:
             os.close(log)
+            report.close()
         return cell, ours
 
     def _clear(
@@ -269,14 +280,16 @@ class OciBackend:
             self._nursery.close()
 
 
-async def _await_agent(channel: socket.socket, log: int, runtime: Runtime) -> None:
+async def _await_agent(report: socket.socket, channel: socket.socket, log: int, runtime: Runtime) -> None:
     """Leaves the agent's greeting unread. If none comes, what the runtime printed says why."""
     try:
         async with asyncio.timeout(_START_SECONDS):
-            await readable(channel.fileno())
+            await readable(report.fileno())
+            if not (said := report.recv(1024)):
+                await readable(channel.fileno())
+                said = channel.recv(1024, socket.MSG_PEEK)
     except TimeoutError:
         raise _failure(runtime, log, f"it took over {_START_SECONDS} s") from None
-    said = channel.recv(1024, socket.MSG_PEEK)
     if len(said) < wire.HEADER.size:
         raise _failure(runtime, log, "it ended before the sandbox's agent answered")
     if wire.HEADER.unpack_from(said)[1] == wire.FAULT:

@@ -16,6 +16,7 @@ from rollbox.isolation import blueprint, rootfs, seccomp
 from rollbox.isolation import plan as steps
 from rollbox.isolation.backend import Shape
 from rollbox.isolation.nursery import Ground
+from rollbox.isolation.oci import old_gvisor
 from rollbox.isolation.oci.config import AGENT, BUNDLE, PARTS, USER_NAMESPACE, node_path
 from rollbox.isolation.oci.runtimes import Runtime
 from rollbox.isolation.plan import NO_SLOT, Plan
@@ -36,7 +37,7 @@ _SYSCTLS = {
 
 
 def parts(
-    ground: Ground, layout: rootfs.Layout, shape: Shape, siting: blueprint.Siting, *, gvisor: bool
+    ground: Ground, layout: rootfs.Layout, shape: Shape, siting: blueprint.Siting, *, gvisor: bool, old: bool
 ) -> bytes:
     """Sends the scratch as a detached mount. Slots: the report, the mounts, the disk, the door, the channel."""
     plan, door = Plan(), 1 + len(shape.mounts) + bool(shape.disk)
@@ -48,14 +49,19 @@ def parts(
         plan.mkdir(writes := f"{rootfs.SCRATCH}/disk")
         plan.attach(door - 1, writes)
         disk = plan.open(writes, os.O_PATH)
-    rootfs.mount_image(plan, layout, writes, sudo=shape.sudo)
+    rootfs.mount_image(plan, old_gvisor.with_preload(layout) if old else layout, writes, sudo=shape.sudo)
     rootfs.stage_system(plan, siting.online, ground.possible_cpus)
+    if old:
+        old_gvisor.add_library(plan)
     mounts = blueprint.stage_mounts(plan, shape, writes)
     plan.chdir(rootfs.SCRATCH)
     plan.create("agent")
     plan.bind(STAGED_AGENT, "agent")
     plan.set_mount("agent", steps.READ_ONLY)
     plan.mkdir("root")
+    if gvisor:
+        plan.bind("sys", "sys", recursive=True)
+        plan.set_mount("sys", steps.READ_ONLY)
     # So that a link in the image cannot lead a target out of the root.
     plan.chroot(rootfs.ROOT)
     for mount, slot in sorted(zip(shape.mounts, mounts, strict=True), key=lambda pair: pair[0].target):
@@ -172,7 +178,7 @@ class Launch(Struct, frozen=True):
 
 
 # The attendant's slots. The last two are there if namespaces.py has made them.
-_CHANNEL, _PARTS, _STDIN, _LOG, _USER, _NET = range(6)
+_REPORT, _PARTS, _STDIN, _LOG, _USER, _NET = range(6)
 
 
 def attendant(ground: Ground, shape: Shape, group: Group, launch: Launch) -> bytes:
