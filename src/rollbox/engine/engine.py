@@ -18,7 +18,7 @@ from rollbox.engine.launcher import Launcher, can_pool
 from rollbox.engine.machine import Machine, open_machine
 from rollbox.engine.pool import discard
 from rollbox.engine.requests import ForkRequest, JobRequest, SandboxInfo, SandboxRequest
-from rollbox.errors import Fault, InvalidInput, RollboxError, SandboxClosed, Unsupported
+from rollbox.errors import Fault, InvalidInput, RollboxError, SandboxClosed
 from rollbox.guest import wire
 from rollbox.images.image import Image, ImageConfig
 from rollbox.isolation import host_mounts

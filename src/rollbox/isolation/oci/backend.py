@@ -166,8 +166,7 @@ class OciBackend:
     def _launch(self, runtime: Runtime, shape: Shape, placement: Placement, number: int) -> plans.Launch:
         site, devices = self._containers.site, shape.devices or Attachment()
         is_root = site.ids.kind == "root"
-        # The machine's own nodes may be for its root alone.
-        nodes = {node.source: os.stat(node.source).st_rdev for node in devices.nodes if is_root}
+        nodes = [os.stat(node.source).st_rdev for node in devices.nodes]
         cgroup = (
             f"{self._runtime_corner().path}/runtime{number}" if runtime.kind == "other" and is_root else ""
         )
@@ -175,10 +174,7 @@ class OciBackend:
             runtime, config.BUNDLE, f"{site.name}-{number}", wired=shape.wired, live_files=bool(shape.mounts)
         )
         text = config.config(runtime.kind, shape, site.first_id, site.ids.count, nodes, cgroup)
-        numbers = [nodes[node.source] for node in devices.nodes if is_root]
-        return plans.Launch(
-            runtime, commands, self._env, text, numbers, bool(cgroup), placement.cpus, shape.wired
-        )
+        return plans.Launch(runtime, commands, self._env, text, bool(cgroup), placement.cpus, shape.wired)
 
     async def start(
         self, shape: Shape, placement: Placement, exclusive: bool

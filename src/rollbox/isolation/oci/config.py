@@ -1,7 +1,7 @@
 """A container's config.json. Pure functions."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -29,20 +29,20 @@ _CAPABILITIES = [
 _GVISOR_FILES = 65536
 
 
-def node_path(index: int) -> str:
-    return f"{BUNDLE}/node{index}"
-
-
 def _mount(target: str, kind: str, *options: str, source: str = "") -> dict[str, Any]:
     return {"destination": target, "type": kind, "source": source or kind, "options": options}
 
 
 def _bind(source: str, target: str) -> dict[str, Any]:
-    """The agent makes it read-only where it should be: that keeps the flags that a user namespace has locked."""
+    """With no flags, so that it keeps the source's: a user namespace may not clear those."""
     return _mount(target, "bind", "rbind", source=source)
 
 
-def _mounts(devices: Attachment, nodes: Mapping[str, int]) -> list[dict[str, Any]]:
+def _mounts(devices: Attachment) -> list[dict[str, Any]]:
+    gathered = [
+        _bind(f"{PARTS}/devices/{index}", bind.target)
+        for index, bind in enumerate((*devices.nodes, *devices.binds))
+    ]
     return [
         _mount("/proc", "proc", "nosuid", "nodev", "noexec"),
         _mount("/dev", "tmpfs", "nosuid", "mode=755", "size=64k"),
@@ -52,12 +52,8 @@ def _mounts(devices: Attachment, nodes: Mapping[str, int]) -> list[dict[str, Any
         _bind(f"{PARTS}/shm", "/dev/shm"),
         _bind(f"{PARTS}/sys", "/sys"),
         _bind(f"{PARTS}/agent", AGENT),
-        *(
-            _bind(node_path(index) if node.source in nodes else node.source, node.target)
-            for index, node in enumerate(devices.nodes)
-        ),
         *(_mount(target, "tmpfs", "nosuid", "nodev", "mode=755", "size=1m") for target in devices.covers),
-        *(_bind(bind.source, bind.target) for bind in devices.binds),
+        *gathered,
     ]
 
 
@@ -74,9 +70,9 @@ def _namespaces(kind: Kind, first_id: int, id_count: int, sudo: bool) -> dict[st
 
 
 def config(
-    kind: Kind, shape: Shape, first_id: int, id_count: int, nodes: Mapping[str, int], cgroup: str
+    kind: Kind, shape: Shape, first_id: int, id_count: int, nodes: Sequence[int], cgroup: str
 ) -> bytes:
-    """`nodes` are the numbers of the devices that the bundle has its own nodes of. `cgroup` may be empty.
+    """`nodes` are the numbers of the devices, which matter only with a `cgroup`.
 
     Limits and seccomp are not here. The agent applies them to its commands, and itself stays outside the cgroups.
     """
@@ -94,7 +90,7 @@ def config(
     if cgroup:
         allowed = [
             {"allow": True, "type": "c", "major": os.major(number), "minor": os.minor(number), "access": "rw"}
-            for number in nodes.values()
+            for number in nodes
         ]
         rules = [{"allow": False, "access": "rwm"}, *allowed]
         linux |= {"cgroupsPath": cgroup, "resources": {"devices": rules}}
@@ -104,7 +100,7 @@ def config(
             "root": {"path": f"{PARTS}/root"},
             "hostname": "sandbox",
             "process": process,
-            "mounts": _mounts(devices, nodes),
+            "mounts": _mounts(devices),
             "linux": linux,
         }
     )

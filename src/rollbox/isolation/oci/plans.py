@@ -17,7 +17,7 @@ from rollbox.isolation import plan as steps
 from rollbox.isolation.backend import Shape
 from rollbox.isolation.nursery import Ground
 from rollbox.isolation.oci import old_gvisor
-from rollbox.isolation.oci.config import AGENT, BUNDLE, PARTS, USER_NAMESPACE, node_path
+from rollbox.isolation.oci.config import AGENT, BUNDLE, PARTS, USER_NAMESPACE
 from rollbox.isolation.oci.runtimes import Runtime
 from rollbox.isolation.plan import NO_SLOT, Plan
 from rollbox.isolation.policy import workload_policy
@@ -39,15 +39,16 @@ _SYSCTLS = {
 def parts(
     ground: Ground, layout: rootfs.Layout, shape: Shape, siting: blueprint.Siting, *, gvisor: bool, old: bool
 ) -> bytes:
-    """Sends the scratch as a detached mount. Slots: the report, the mounts, the disk, the door, the channel."""
-    plan, door = Plan(), 1 + len(shape.mounts) + bool(shape.disk)
+    """Sends the scratch as a detached mount. Slots: the report, the mounts, the disk, the devices, the door and the
+    channel."""
+    plan, door = Plan(), 1 + len(shape.mounts) + bool(shape.disk) + bool(shape.devices)
     plan.unshare(steps.NEW_MOUNT)
     rootfs.mount_scratch(plan, shape.memory)
     plan.chdir(rootfs.SCRATCH)
     scratch, disk, writes = plan.open(".", os.O_PATH), None, rootfs.SCRATCH
     if shape.disk:
         plan.mkdir(writes := f"{rootfs.SCRATCH}/disk")
-        plan.attach(door - 1, writes)
+        plan.attach(1 + len(shape.mounts), writes)
         disk = plan.open(writes, os.O_PATH)
     rootfs.mount_image(plan, old_gvisor.with_preload(layout) if old else layout, writes, sudo=shape.sudo)
     rootfs.stage_system(plan, siting.online, ground.possible_cpus)
@@ -58,6 +59,9 @@ def parts(
     plan.create("agent")
     plan.bind(STAGED_AGENT, "agent")
     plan.set_mount("agent", steps.READ_ONLY)
+    if shape.devices:
+        plan.mkdir("devices")
+        plan.attach(door - 1, "devices")
     plan.mkdir("root")
     if gvisor:
         plan.bind("sys", "sys", recursive=True)
@@ -101,11 +105,8 @@ def _seal_files(plan: Plan, devices: Attachment, *, is_real_root: bool) -> None:
     for path, target in devices.links:
         plan.make_path(os.path.dirname(path))
         plan.symlink(path, target, optional=True)
-    for bind in devices.binds:
-        if not bind.writable:
-            plan.set_mount(bind.target, steps.READ_ONLY | steps.NO_SUID | steps.NO_DEV)
-    plan.set_mount("/sys", steps.READ_ONLY)
-    plan.mount("/dev", "", steps.REMOUNT | steps.BIND | steps.READ_ONLY | steps.NO_SUID | steps.NO_EXEC)
+    for path in ("/sys", "/dev", *devices.covers):
+        plan.mount(path, "", steps.REMOUNT | steps.BIND | steps.READ_ONLY | steps.NO_SUID | steps.NO_DEV)
 
 
 def _agent(ground: Ground, shape: Shape, siting: blueprint.Siting, slots: Mapping[str, int]) -> bytes:
@@ -170,7 +171,6 @@ class Launch(Struct, frozen=True):
     commands: Sequence[Sequence[str]]
     env: Mapping[str, str]
     config: bytes
-    nodes: Sequence[int]
     own_cgroups: bool
     """Whether the runtime may make cgroups."""
     cpus: Sequence[int]
@@ -194,11 +194,9 @@ def attendant(ground: Ground, shape: Shape, group: Group, launch: Launch) -> byt
     plan.mount("/proc", "proc", steps.NO_SUID | steps.NO_DEV | steps.NO_EXEC)
     if not launch.own_cgroups and os.path.ismount("/sys/fs/cgroup"):
         plan.set_mount("/sys/fs/cgroup", steps.READ_ONLY)
-    plan.mount(BUNDLE, "tmpfs", steps.NO_SUID, "mode=755,size=16m")
+    plan.mount(BUNDLE, "tmpfs", steps.NO_SUID | steps.NO_DEV, "mode=755,size=16m")
     plan.mkdir(PARTS)
     plan.attach(_PARTS, PARTS)
-    for index, number in enumerate(launch.nodes):
-        plan.device(node_path(index), number)
     plan.create(f"{BUNDLE}/config.json", launch.config)
     plan.chdir(BUNDLE)
     if launch.runtime.kind == "gvisor":
