@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import rollbox
-from benchmarks import density, fusion, grading, images, runners, served, starts
+from benchmarks import density, fusion, grading, images, lab, runners, served, starts
 from benchmarks.measure import Row, Unavailable
 from benchmarks.peers import PRIVATE_NETWORK
 
@@ -33,6 +33,8 @@ BENCHMARKS = {
         fusion.run_code,
         runners.runner_turnaround,
         runners.runner_endurance,
+        lab.lab_harness,
+        lab.lab_report,
     )
 }
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollbox.cli import _lab_report
-from rollbox.errors import InvalidInput
+from rollbox.errors import Busy, Fault, InvalidInput, SandboxClosed
 from rollbox.spec import POLICIES
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--image", help="(default: host)")
     add("--cpus", metavar="N", type=float, help="(default: 1)")
     add("--memory", metavar="SIZE", help="(default: 256MiB)")
+    add("--disk", metavar="SIZE", help="keep its writes on disk, and not in memory")
     add("--timeout", metavar="S", type=float, help="for each command (default: 60)")
     _lab_report.add_shared_arguments(parser)
     parser.set_defaults(handler=_sweep)
@@ -112,24 +113,35 @@ def _given(args: argparse.Namespace) -> dict[str, Any]:
 def _sweep(args: argparse.Namespace) -> int:
     import uvloop
 
-    from rollbox.lab import report, results
+    from rollbox.lab import report
     from rollbox.lab.sweep import sweep
 
     given, bucket = _given(args), _lab_report.bucket_of(args)
     url = args.url or os.environ.get("ROLLBOX_URL") or None
-    with contextlib.closing(_Progress()) as progress:
-        stopped_by = uvloop.run(
-            _until_signal(sweep(args.out, given, url, resume=args.resume, progress=progress))
-        )
-    if stopped_by:
-        if (args.out / results.MANIFEST).exists():
-            with contextlib.suppress(report.NoTrials):
-                _lab_report.publish(args.out, report.build(args.out), bucket, as_json=args.json)
-        print("rollbox: interrupted. The same command with --resume runs the rest", file=sys.stderr)
-        return 128 + stopped_by
-    built = report.build(args.out)
-    _lab_report.publish(args.out, built, bucket, as_json=args.json)
-    return 0 if any(each.throughput.value for each in built.cells) else 1
+
+    def publish() -> report.Report:
+        built = report.build(args.out, args.objective, args.price)
+        _lab_report.publish(args.out, built, bucket, as_json=args.json)
+        return built
+
+    progress = _Progress()
+    try:
+        with contextlib.closing(progress):
+            stopped_by = uvloop.run(
+                _until_signal(sweep(args.out, given, url, resume=args.resume, progress=progress))
+            )
+        cause, code = ("interrupted", 128 + stopped_by) if stopped_by else ("", 0)
+    except (Busy, Fault, SandboxClosed) as error:
+        if not progress.begun:
+            raise
+        cause, code = str(error).rstrip("."), 1
+    if not cause:
+        return 0 if any(each.throughput.value for each in publish().cells) else 1
+    print(f"rollbox: {cause}. The same command with --resume runs the rest", file=sys.stderr)
+    if progress.begun:
+        with contextlib.suppress(report.NoTrials):
+            publish()
+    return code
 
 
 async def _until_signal(work: Coroutine[Any, Any, None]) -> int | None:
@@ -160,9 +172,11 @@ class _Progress:
     """A bar on a terminal, and elsewhere a line for each trial."""
 
     def __init__(self) -> None:
+        self.begun = False
         self._bar: Any = None
 
     def __call__(self, done: int, total: int, cell: "Cell | None") -> None:
+        self.begun = True
         text = f"{cell.workload}, {cell.policy}, density {cell.density}" if cell else ""
         if not sys.stderr.isatty():
             if cell:

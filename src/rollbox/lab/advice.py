@@ -74,8 +74,10 @@ def recommend(
             f"No latency objective was given, so this is the lowest density with {stats.KNEE_SHARE:.0%} of the best "
             "throughput. Give one, such as --objective p99=250ms, for the highest density that meets it."
         )
+    if equals := [label(each.cell, plan) for each in good if _ties(each, best)]:
+        notes.append(f"At that density, the difference in throughput is noise against: {'; '.join(equals)}.")
     if best.cost_per_million:
-        notes.append(f"A million rollouts cost {figure(best.cost_per_million)} at that rate.")
+        notes.append(f"A million rollouts cost {figure(best.cost_per_million)}, in the currency of --price.")
     if cell.density == max(plan.densities or ()):
         notes.append("It is the highest density in the sweep: a higher one may do as well.")
     settings: dict[str, Value] = {"isolation": cell.isolation, "policy": cell.policy}
@@ -86,6 +88,12 @@ def recommend(
         "max_sandboxes": cell.density,
     }
     return Recommendation(workload, cell, headline, notes, settings)
+
+
+def _ties(other: Figures, best: Figures) -> bool:
+    ratio = stats.ratio(other.by_repeat["throughput"], best.by_repeat["throughput"])
+    rival = other is not best and other.cell.density == best.cell.density
+    return bool(rival and ratio and _difference(other.cell, "throughput", ratio).verdict == "noise")
 
 
 def _doubts(
@@ -117,7 +125,7 @@ def _doubts(
 
 def _nothing(cells: Sequence[Figures], plan: Plan, objective: Objective | None) -> tuple[str, list[str]]:
     if not objective or all(each.failed > (1 - objective.percentile / 100) * each.rollouts for each in cells):
-        return "No recommendation: too many rollouts failed in every cell.", []
+        return "Too many rollouts failed in every cell to recommend one.", []
     notes = []
     if judged := [(e.against_objective.value, e.cell) for e in cells if e.against_objective]:
         seconds, cell = min(judged, key=lambda pair: pair[0])
@@ -131,7 +139,7 @@ def _nothing(cells: Sequence[Figures], plan: Plan, objective: Objective | None) 
             f"A {objective.measure} needs {stats.samples_needed(objective.percentile):,} {kind} in a cell, and some "
             "have fewer: give more --seconds or --repeats, or a lower percentile."
         )
-    return f"No recommendation: no density was shown to meet a {objective}.", notes
+    return f"No density was shown to meet a {objective}.", notes
 
 
 def compare(new: Sequence[Figures], old: Sequence[Figures]) -> list[Difference]:

@@ -18,8 +18,8 @@ _LABEL_GAP = 34
 
 class Line(Struct, frozen=True):
     name: str
-    style: int
-    """Chooses its colour and dashes."""
+    pen: tuple[str, str]
+    """Its colour and dashes."""
     points: list[tuple[float, Estimate]]
     marked: float | None = None
     """The x of a point to ring."""
@@ -64,14 +64,23 @@ def density_axis(densities: Sequence[int]) -> Axis:
     )
 
 
-def _stroke(style: int) -> str:
-    dashes = _DASHES[style // len(_COLOURS) % len(_DASHES)]
-    return f'stroke="{_COLOURS[style % len(_COLOURS)]}" stroke-dasharray="{dashes}"'
+def series_pen(number: int) -> tuple[str, str]:
+    return _COLOURS[number % len(_COLOURS)], _DASHES[number // len(_COLOURS) % len(_DASHES)]
+
+
+def ramp_pen(number: int, count: int) -> tuple[str, str]:
+    """From light to dark, for what has an order."""
+    along = number / max(count - 1, 1)
+    return f"hsl({405 - 150 * along:.0f} 70% {62 - 36 * along:.0f}%)", "none"
+
+
+def _stroke(line: Line) -> str:
+    return f'stroke="{line.pen[0]}" stroke-dasharray="{line.pen[1]}"'
 
 
 def legend(lines: Sequence[Line]) -> str:
     keys = (
-        f'<span><svg width="24" height="10"><path d="M0 5H24" stroke-width="3" {_stroke(line.style)}/></svg> '
+        f'<span><svg width="24" height="10"><path d="M0 5H24" stroke-width="3" {_stroke(line)}/></svg> '
         f"{escape(line.name)}</span>"
         for line in lines
     )
@@ -101,7 +110,7 @@ def _frame(across: Axis, up: Axis, caption: str) -> list[str]:
 
 
 def _points(line: Line, across: Axis, up: Axis, shift: float, show: Callable[[float], str]) -> list[str]:
-    parts, colour = [], _COLOURS[line.style % len(_COLOURS)]
+    parts, colour = [], line.pen[0]
     for place, point in line.points:
         x, y, tip = (
             _x(across, place) + shift,
@@ -145,6 +154,6 @@ def chart(
         # Set a little apart, so that one line's bars do not hide another's.
         shift = round((number - (len(lines) - 1) / 2) * min(5, 24 / len(lines)), 1) if show else 0
         path = " ".join(f"{_x(across, x) + shift:.1f},{_y(up, point.value)}" for x, point in line.points)
-        parts.append(f'<polyline points="{path}" fill="none" stroke-width="2" {_stroke(line.style)}/>')
+        parts.append(f'<polyline points="{path}" fill="none" stroke-width="2" {_stroke(line)}/>')
         parts += _points(line, across, up, shift, show) if show else []
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'

@@ -42,8 +42,16 @@ def mean(values: Iterable[float | None]) -> float | None:
 def remote_share(node_memory: tuple[int, ...], node: int | None) -> float | None:
     """Memory that is bound to no node is taken to belong where most of it is."""
     if not (total := sum(node_memory)):
-        return None
+        return 0.0 if len(node_memory) == 1 else None
     return 1 - (max(node_memory) if node is None else sum(node_memory[node : node + 1])) / total
+
+
+def _share(old: float | None, new: float | None, of: float) -> float | None:
+    return None if old is None or new is None or of <= 0 else min(max((new - old) / of, 0.0), 1.0)
+
+
+def busy_share(before: Counters, after: Counters) -> float | None:
+    return _share(before.cpu_busy, after.cpu_busy, (after.cpu_total or 0) - (before.cpu_total or 0))
 
 
 class Meter:
@@ -94,21 +102,16 @@ class Meter:
     async def readings(self) -> Readings:
         (began, cpu_before, first), (ended, cpu_after, last) = self._marks
         before, after, seconds = await first, await last, ended - began
-
-        def share(name: str, of: float | None) -> float | None:
-            old, new = getattr(before, name), getattr(after, name)
-            return None if old is None or new is None or not of else min(max(float(new - old) / of, 0), 1)
-
         usages = [usage for usage, _ in self._probes]
         return Readings(
             sandbox_memory=mean(usage.memory_peak for usage in usages),
             sandbox_cpu_seconds=mean(usage.cpu_seconds for usage in usages),
             throttled_seconds=mean(usage.throttled_seconds for usage in usages),
             remote_memory_share=mean(remote_share(usage.node_memory, node) for usage, node in self._probes),
-            cpu_busy=share("cpu_busy", (after.cpu_total or 0) - (before.cpu_total or 0)),
-            cpu_pressure=share("cpu_pressure", seconds),
-            memory_pressure=share("memory_pressure", seconds),
-            io_pressure=share("io_pressure", seconds),
+            cpu_busy=busy_share(before, after),
+            cpu_pressure=_share(before.cpu_pressure, after.cpu_pressure, seconds),
+            memory_pressure=_share(before.memory_pressure, after.memory_pressure, seconds),
+            io_pressure=_share(before.io_pressure, after.io_pressure, seconds),
             generator_cpus=(cpu_after - cpu_before) / seconds,
             generator_memory=_own_peak_memory(),
             generator_lag=mean(self._lags),

@@ -63,12 +63,11 @@ class _Section:
 
     def _lines(self, pick: Pick, *, ring: bool = False) -> list[Line]:
         lines = []
-        for style, knee in enumerate(self._knees):
+        for number, knee in enumerate(self._knees):
             own = [(each.cell.density, pick(each)) for each in self._cells if each.cell.series == knee.series]
             points = [(float(density), point) for density, point in own if point]
-            lines.append(
-                Line(label(knee.series, self._report.plan), style, points, knee.density if ring else None)
-            )
+            name, marked = label(knee.series, self._report.plan), knee.density if ring else None
+            lines.append(Line(name, charts.series_pen(number), points, marked))
         return lines
 
     def _throughput(self) -> str:
@@ -106,7 +105,7 @@ class _Section:
             lines = [
                 Line(
                     f"density {each.cell.density}",
-                    self._densities.index(each.cell.density),
+                    charts.ramp_pen(self._densities.index(each.cell.density), len(self._densities)),
                     [(100 / (100 - which), Estimate(seconds)) for which, seconds in each.curve],
                 )
                 for each in self._cells
@@ -182,6 +181,7 @@ def _method(report: Report) -> str:
         "Sandboxes": f"{', '.join(plan.isolations or ())}; image {plan.image}; {size}",
         "Load": f"{tables.load_description(report)}, after {duration(plan.warmup)} of warm-up",
         "Work": f"scale {plan.scale:g}; think {duration(plan.think)}; timeout {duration(plan.timeout)}",
+        "Disk": plan.disk,
         "Command": plan.command,
         "Trajectory": plan.trajectory,
         "Price": report.price and f"{report.price:g} an hour",
@@ -194,6 +194,10 @@ def _box(body: str, *, good: bool) -> str:
     return f'<div class="box{"" if good else " warning"}">{body}</div>'
 
 
+def _headline(report: Report, advice: Recommendation) -> str:
+    return f"Workload {advice.workload}. " * (len(report.recommendations) > 1) + advice.headline
+
+
 def _body(report: Report) -> Iterator[str]:
     yield _tag("h1", "How many rollouts should this host carry?")
     facts = (
@@ -202,11 +206,10 @@ def _body(report: Report) -> Iterator[str]:
         report.manifest.started[:10],
     )
     yield _tag("p", ". ".join(facts), "quiet")
-    answers = "".join(
-        f"<p>{_tag('b', each.workload)}: {escape(each.headline)}</p>" for each in report.recommendations
-    )
-    link = '<p><a href="#recommendation">The reasons, and settings to paste</a></p>'
-    yield _box(answers + link, good=any(each.cell for each in report.recommendations))
+    good = any(each.cell for each in report.recommendations)
+    answers = "".join(_tag("p", _headline(report, each), "answer") for each in report.recommendations)
+    link = f'<p><a href="#recommendation">The reasons{", and settings to paste" * good}</a></p>'
+    yield _box(answers + link, good=good)
     if report.warnings:
         yield _box("".join(_tag("p", warning) for warning in report.warnings), good=False)
     for each in report.recommendations:
@@ -218,9 +221,7 @@ def _body(report: Report) -> Iterator[str]:
     yield '<h2 id="recommendation">Recommendation</h2>'
     for each in report.recommendations:
         paste = _tag("p", "For rollbox's config.toml:") + _tag("pre", each.toml) if each.settings else ""
-        yield _box(
-            _tag("h3", f"{each.workload}: {each.headline}") + _list(each.notes) + paste, good=bool(each.cell)
-        )
+        yield _box(_tag("h3", _headline(report, each)) + _list(each.notes) + paste, good=bool(each.cell))
 
 
 def render(report: Report) -> str:

@@ -46,6 +46,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     image: str = "host"
     cpus: Annotated[float, Meta(ge=0.01, le=65536)] = 1
     memory: int | str = "256MiB"
+    disk: int | str | None = None
     timeout: _Seconds = 60.0
     scale: Annotated[float, Meta(gt=0, le=100_000)] = 1.0
     think: _Pause = 0.05

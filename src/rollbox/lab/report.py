@@ -13,8 +13,10 @@ from rollbox.lab.objective import Objective, figure, parse_objective
 from rollbox.lab.plan import Cell, Plan, cells
 from rollbox.lab.results import Manifest, Trial
 from rollbox.lab.samples import Rows, read_samples
+from rollbox.lab.stats import Estimate
 
 _BUSY_GENERATOR = 0.8
+_BUSY_MACHINE = 0.25
 
 
 class NoTrials(InvalidInput):
@@ -27,10 +29,11 @@ class Misfit(Struct, frozen=True):
 
 
 class Knee(Struct, frozen=True):
-    """`density` is None where throughput had not levelled off."""
+    """`density` is None where throughput had not levelled off. `lowest` is as far down as the intervals allow."""
 
     series: Cell
     density: int | None
+    lowest: int | None
 
 
 class Comparison(Struct, frozen=True):
@@ -82,10 +85,11 @@ def build(folder: Path, objective: str | None = None, price: float | None = None
     if not runs:
         raise NoTrials(f"{folder} has no finished trial yet: run the sweep again with --resume")
     figures = [summarise(runs[cell], plan.group_size, goal, price) for cell in grid if cell in runs]
-    curves: dict[Cell, dict[int, float]] = {}
+    curves: dict[Cell, dict[int, Estimate]] = {}
     for each in figures:
-        curves.setdefault(each.cell.series, {})[each.cell.density] = each.throughput.value
-    knees = {series: stats.knee(curve) for series, curve in curves.items()}
+        curves.setdefault(each.cell.series, {})[each.cell.density] = each.throughput
+    found = [_knee(*pair) for pair in curves.items()]
+    knees = {knee.series: knee.density for knee in found}
     by_workload = ([each for each in figures if each.cell.workload == name] for name in plan.workloads)
     return Report(
         manifest=manifest,
@@ -95,9 +99,16 @@ def build(folder: Path, objective: str | None = None, price: float | None = None
         price=price,
         cells=figures,
         misfits=[Misfit(cell, causes[cell]) for cell in grid if cell in causes],
-        knees=[Knee(*pair) for pair in knees.items()],
+        knees=found,
         recommendations=[advice.recommend(own, knees, plan, goal) for own in by_workload if own],
     )
+
+
+def _knee(series: Cell, curve: dict[int, Estimate]) -> Knee:
+    enough = stats.KNEE_SHARE * max(each.value for each in curve.values())
+    lowest = min(density for density, each in curve.items() if (each.high or each.value) >= enough)
+    density = stats.knee({density: each.value for density, each in curve.items()})
+    return Knee(series, density, lowest if density else None)
 
 
 def _warnings(manifest: Manifest, figures: Sequence[Figures], done: int, planned: int) -> list[str]:
@@ -105,6 +116,10 @@ def _warnings(manifest: Manifest, figures: Sequence[Figures], done: int, planned
     if done < planned:
         found.append(
             f"The sweep is unfinished: {results.TRIALS} ends at line {done} of {planned}. --resume runs the rest."
+        )
+    if (busy := manifest.busy_before or 0) > _BUSY_MACHINE:
+        found.append(
+            f"Other work kept the host's CPUs {busy:.0%} busy as the sweep began. Figures may be low."
         )
     if failed := sum(each.failed for each in figures):
         worst = max(figures, key=lambda each: each.failed)

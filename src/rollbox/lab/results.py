@@ -56,6 +56,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     machine: Machine
     settings: dict[str, int | float] = {}
     """The embedded engine's own for admission and pools."""
+    busy_before: float | None = None
+    """The share of the host's CPU time that was in use just before the sweep."""
 
 
 class Trial(Struct, frozen=True, kw_only=True):

@@ -48,7 +48,7 @@ async def sweep(
                 done = _resume(folder, stored, plan, target.describe())
             else:
                 _earlier(folder, resume=False)
-                results.create(folder, _manifest(plan, target.describe()))
+                results.create(folder, _manifest(plan, target.describe(), target.busy_before))
                 done = 0
             order = schedule(plan)
             misfits = {cell: target.misfit(cell, plan) for cell in {cell for cell, _ in order}}
@@ -120,7 +120,7 @@ def _claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def _manifest(plan: Plan, machine: Machine) -> Manifest:
+def _manifest(plan: Plan, machine: Machine, busy_before: float | None) -> Manifest:
     settings = None if machine.url else load_settings()
     return Manifest(
         version=results.VERSION,
@@ -129,13 +129,14 @@ def _manifest(plan: Plan, machine: Machine) -> Manifest:
         python=platform.python_version(),
         plan=plan,
         machine=machine,
+        busy_before=busy_before,
         settings={name: getattr(settings, name) for name in _RECORDED_SETTINGS if settings},
     )
 
 
 def _resume(folder: Path, stored: Manifest, plan: Plan, machine: Machine) -> int:
     """Returns how many trials are done."""
-    for name in Plan.__struct_fields__:
+    for name in (name for name in Plan.__struct_fields__ if name not in ("objective", "price")):
         old, new = getattr(stored.plan, name), getattr(plan, name)
         # The order of what is varied decides the schedule, and dicts are equal in any order.
         if old != new or (name == "vary" and list(old) != list(new)):

@@ -58,11 +58,11 @@ def main_table(report: Report, cells: Sequence[Figures]) -> Table:
         "Failed": lambda each: (
             f"{each.failed:,}\n" + ", ".join(f"{n:,} {s}" for s, n in each.failures.items())
         ),
-        "A second": lambda each: _estimate(each.throughput, figure),
+        "Rollouts/s": lambda each: _estimate(each.throughput, figure),
         **{name: _latency(name) for name in PERCENTILES},
     }
     if report.price:
-        columns["A million cost"] = lambda each: _known(each.cost_per_million, figure)
+        columns["Cost/million"] = lambda each: _known(each.cost_per_million, figure)
     if report.objective:
         columns["Objective"] = lambda each: each.verdict or ""
     return _table(report, cells, columns)
@@ -132,7 +132,9 @@ def findings(report: Report, workload: str) -> Iterator[str]:
         densities = [each.cell.density for each in cells if each.cell.series == knee.series]
         name = label(knee.series, report.plan)
         if densities and knee.density:
-            yield f"The knee of {name} is at density {knee.density}{' or below' * (knee.density == densities[0])}."
+            doubt = f", or within the noise as low as {knee.lowest}" if knee.lowest != knee.density else ""
+            doubt = " or below" if knee.density == densities[0] else doubt
+            yield f"The knee of {name} is at density {knee.density}{doubt}."
         elif len(densities) > 1:
             yield f"No knee for {name}: throughput has not levelled off by density {densities[-1]}."
     misfits: dict[tuple[str, str], list[str]] = {}

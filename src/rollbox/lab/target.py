@@ -1,5 +1,6 @@
 """The host under test, embedded or served: what it is, which cells fit it, and how it is set up for one."""
 
+import asyncio
 import contextlib
 import math
 import platform
@@ -13,6 +14,7 @@ from msgspec import structs
 from rollbox.client import aio
 from rollbox.client.sandbox import Sandbox
 from rollbox.errors import InvalidInput, RollboxError, Unsupported
+from rollbox.lab.meter import busy_share
 from rollbox.lab.plan import Cell, Plan, cells, default_densities, variants
 from rollbox.lab.results import Machine
 from rollbox.machine import placement
@@ -23,6 +25,7 @@ from rollbox.spec import MIB, HostInfo, format_size, parse_size
 # The most that the setting max_sandboxes allows, for each machine.
 _ENGINE_LIMIT = 60_000
 _IDLE_MEMORY = MIB
+_LISTEN_SECONDS = 0.3
 
 Create = Callable[[], Awaitable[Sandbox]]
 
@@ -32,6 +35,7 @@ class Target:
 
     def __init__(self, url: str | None, host: aio.Host, info: HostInfo) -> None:
         self.info = info
+        self.busy_before: float | None = None
         self._url, self._host = url, host
         self._lacks: dict[str, str] = {}
         self._kernel = self._processors = ""
@@ -56,12 +60,12 @@ class Target:
             await self._try(isolation, plan)
         if not any(not self.misfit(cell, plan) for cell in cells(plan)):
             raise InvalidInput(f"no cell of the grid fits this host: {self.misfit(cells(plan)[0], plan)}")
-        await self._leave_embedded()
-        return plan
-
-    async def _leave_embedded(self) -> None:
+        before = (await self._host.info(devices=False)).counters
+        await asyncio.sleep(_LISTEN_SECONDS)
+        self.busy_before = busy_share(before, (await self._host.info(devices=False)).counters)
         if not self._url:
             await self._host.close()
+        return plan
 
     def _check_limits(self, plan: Plan) -> None:
         density, pool = max(plan.densities or [0]), max(plan.pools or [0])
@@ -95,12 +99,12 @@ class Target:
         """Why the cell's sandboxes could not all be alive at once, if that is so."""
         if cell.isolation in self._lacks:
             return self._lacks[cell.isolation]
+        if cell.pool and (plan.disk or cell.policy in placement.EXCLUSIVE):
+            return "sandboxes with reserved cores or a disk are never pooled"
         if cell.policy not in placement.EXCLUSIVE:
             if self._url and cell.policy != self.info.policy:
                 return f"a served host overcommits only under its own policy, which is {self.info.policy}"
             return None
-        if cell.pool:
-            return "sandboxes with reserved cores are never pooled"
         vcpus, memory = math.ceil(plan.cpus), self.info.memory
         if self._url:
             seats = (self.info.cpus if cell.policy == "thread" else self.info.cores) // vcpus
@@ -133,7 +137,7 @@ class Target:
                 host, options = self._host, options | {"reserve": cell.policy}
             else:
                 host = self._host
-                if cell.pool is not None:
+                if cell.pool is not None and not plan.disk:
                     stack.push_async_callback(_empty_pool, host, plan.image, options)
                     await host.prewarm(cell.pool, plan.image, **options)
             yield host, lambda: host.sandbox(plan.image, **options)
@@ -150,7 +154,7 @@ class Target:
 @contextlib.asynccontextmanager
 async def open_target(url: str | None) -> AsyncIterator[Target]:
     async with aio.connect(url) as host:
-        yield Target(url, host, await host.info())
+        yield Target(url, host, await host.info(devices=False))
 
 
 async def _empty_pool(host: aio.Host, image: str, options: dict[str, Any]) -> None:
@@ -159,7 +163,7 @@ async def _empty_pool(host: aio.Host, image: str, options: dict[str, Any]) -> No
 
 
 def _options(isolation: str, plan: Plan) -> dict[str, Any]:
-    return {"isolation": isolation, "cpus": plan.cpus, "memory": plan.memory}
+    return {"isolation": isolation, "cpus": plan.cpus, "memory": plan.memory, "disk": plan.disk}
 
 
 def _model(cpuinfo: str) -> str:
