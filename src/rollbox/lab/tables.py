@@ -146,7 +146,8 @@ def findings(report: Report, workload: str) -> Iterator[str]:
     tails = [each.latency for each in cells] + [each.groups.completion for each in cells if each.groups]
     if short := [name for name in PERCENTILES if any(not each[name] for each in tails)]:
         needs = ", ".join(f"{name} needs {samples_needed(PERCENTILES[name]):,}" for name in short)
-        yield f"A percentile with too few samples is withheld ({WITHHELD}): {needs}."
+        unit = "rollouts" + " or groups" * (report.plan.group_size > 1)
+        yield f"A percentile with too few samples is withheld ({WITHHELD}): {needs} {unit} in a cell."
 
 
 def load_description(report: Report) -> str:
