@@ -10,7 +10,7 @@ BENCH_PACKAGES := bubblewrap iproute2 mmdebstrap
 PROGRAMS := $(CURDIR)/build/programs
 export PATH := $(PATH):$(PROGRAMS)/usr/bin:$(PROGRAMS)/usr/sbin
 
-.PHONY: demo test test-quick test-long test-gpu test-metal lint bench bench-metal agent
+.PHONY: demo test test-quick test-long test-gpu test-metal soak fuzz lint bench bench-metal agent
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,12 @@ test-gpu: agent
 
 test-metal: agent
 	$(BIN)/python -m tests.metal_tier
+
+soak: agent
+	$(BIN)/python -m tests.soak
+
+fuzz: agent
+	$(BIN)/python -m tests.fuzz
 
 lint: agent
 	$(BIN)/ruff check .

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
+import os
 import random
 import socket
 import stat
 import struct
+import time
 
 import pytest
 
@@ -181,8 +184,11 @@ def nonsense(chance, number):
 
 
 async def test_malformed_frames_cost_a_connection_and_nothing_more(agent):
-    chance = random.Random(1)
-    for batch in range(6):
+    """`make fuzz` has it go on for some seconds, with a new seed."""
+    seconds = float(os.environ.get("ROLLBOX_TEST_FUZZ_SECONDS", 0))
+    chance, end = random.Random(seed := time.time_ns() if seconds else 1), time.monotonic() + seconds
+    for batch in itertools.takewhile(lambda batch: batch < 6 or time.monotonic() < end, itertools.count()):
+        print(f"\rseed {seed}: {100 * (batch + 1)} inputs", end="")
         for number in range(batch * 100 + 1, batch * 100 + 101):
             with agent.connect() as connection, contextlib.suppress(ConnectionError):
                 connection.sendall(nonsense(chance, number))
