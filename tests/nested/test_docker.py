@@ -8,6 +8,7 @@ import pytest
 import rollbox
 from rollbox.isolation.nested.daemon import mirror_flags
 from tests.support.docker import SHELL
+from tests.support.gpus import FakeGpus
 from tests.support.shell_image import shell_image
 from tests.support.workloads import output
 
@@ -111,6 +112,17 @@ def test_each_has_its_own_daemon_and_leaves_nothing(host, image, docker):
         assert output(docker, "docker ps -q") == ""
     assert not sleepers()
     assert boxes() <= before
+
+
+def test_a_container_has_the_sandboxs_gpu_and_no_other(image, tmp_path, monkeypatch):
+    gpus = FakeGpus(tmp_path).install(monkeypatch)
+    with rollbox.connect() as host, host.sandbox(image, nested=True, gpus=[gpus.uuids[0]]) as box:
+        output(box, f"docker load -i {SHELL}")
+        look = "shell sh -c 'ls /dev/nvidia[0-9]* ${LD_LIBRARY_PATH#*:}/libcuda.so.1; echo $LD_LIBRARY_PATH'"
+        found = ["/dev/.nvidia/lib/libcuda.so.1", f"/dev/nvidia{gpus.minors[0]}"]
+        assert output(box, f"docker run --rm --gpus all {look}").split() == [*found, "/dev/.nvidia/lib"]
+        privileged = output(box, f"docker run --rm --privileged -e LD_LIBRARY_PATH=/own {look}")
+        assert privileged.split() == [*found, "/own:/dev/.nvidia/lib"]
 
 
 def test_other_sandboxes_stay_without_privileges(docker, box):

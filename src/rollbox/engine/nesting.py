@@ -26,7 +26,9 @@ def check(shape: Shape, isolation: str, ids: IdMap) -> None:
 
 
 async def start_docker(instance: Instance, settings: Settings) -> None:
-    command = daemon.command(settings, 2 if os.path.exists(_UNIFIED) else 1, instance.shape.devices)
+    attached, held = instance.shape.devices, instance.devices
+    edits = daemon.device_edits(attached, held.environment({}, {})) if attached and held else []
+    command = daemon.command(settings, 2 if os.path.exists(_UNIFIED) else 1, edits)
     packed = os.fsencode("\0".join(command) + "\0")
     job = await instance.start(
         JobRequest(wire.JOB_EXEC, packed, cwd="/", user="root", timeout=_START_SECONDS, max_output=4096)

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from urllib.parse import urlsplit
 
@@ -40,29 +40,29 @@ def mirror_flags(mirrors: Sequence[str], insecure: Sequence[str]) -> list[str]:
     return flags + [f"--insecure-registry={address}" for address in dict.fromkeys(plain)]
 
 
-def _for_sed(text: str) -> str:
-    return re.sub(r"[\\&|]", r"\\\g<0>", text)
+def _in_sed(value: object) -> str:
+    return re.sub(r"[\\&|]", r"\\\g<0>", json.dumps(value))
 
 
-def _device_edits(devices: Attachment | None) -> tuple[str, str]:
-    """What goes at the end of a container's mounts, and at the start of its variables."""
-    if not devices:
-        return "", ""
+def device_edits(devices: Attachment, env: Mapping[str, str]) -> list[str]:
+    """Commands of sed that give a container the devices. `env` is what they need of an image that sets nothing."""
     # A container has the real /sys, and a /dev/shm of its own.
     binds = [each.target for each in devices.binds if not each.target.startswith(("/sys/", "/dev/shm"))]
     paths = [*(node.target for node in devices.nodes), *devices.covers, *binds, *dict(devices.links)]
-    outermost = [path for path in paths if not any(path.startswith(f"{cover}/") for cover in devices.covers)]
-    mounts = (
-        {"destination": path, "source": path, "type": "bind", "options": ["rbind"]} for path in outermost
-    )
-    return (
-        _for_sed("".join(f",{json.dumps(mount)}" for mount in mounts)),
-        _for_sed(
-            "".join(f"{json.dumps(f'{name}={value}')}," for name, value in devices.env if name != "PATH")
-        ),
-    )
+    mounts = [
+        _in_sed({"destination": path, "source": path, "type": "bind", "options": ["rbind"]})
+        for path in paths
+        if not any(path.startswith(f"{cover}/") for cover in devices.covers)
+    ]
+    edits = [r's#}\],"\(hooks\|annotations\|linux\)":#}\n],"\1":#', rf"s|\n|,{','.join(mounts)}|"]
+    for name, value in env.items():
+        if name.endswith("PATH"):
+            edits.append(f's|"{name}=[^"]*|&:{_in_sed(value)[1:-1]}|')
+        # First, so that the container's own value wins.
+        edits.append(rf's|"env":\[|&{_in_sed(f"{name}={value}")},|')
+    return edits
 
 
-def command(settings: Settings, cgroup_version: int, devices: Attachment | None) -> list[str]:
+def command(settings: Settings, cgroup_version: int, edits: Sequence[str]) -> list[str]:
     flags = mirror_flags(settings.registry_mirrors, settings.insecure_registries)
-    return ["/bin/sh", "-c", _script(), "start-docker", str(cgroup_version), *_device_edits(devices), *flags]
+    return ["/bin/sh", "-c", _script(), "start-docker", str(cgroup_version), "\n".join(edits), *flags]

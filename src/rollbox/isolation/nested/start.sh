@@ -1,9 +1,9 @@
 # Starts Docker's daemon, and ends when it answers. It runs as the sandbox's root, under any POSIX shell.
-# $1: the cgroup version. $2, $3: the mounts and variables that give a container the sandbox's devices.
+# $1: the cgroup version. $2: commands of sed that give a container the sandbox's devices.
 # The rest are dockerd's flags.
 set -eu
-version=$1 mounts=$2 variables=$3
-shift 3
+version=$1 device_edits=$2
+shift 2
 state=/var/lib/docker/rollbox log=/var/log/docker.log
 PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
 
@@ -25,9 +25,8 @@ END
 # When memory runs out, a container or a command goes before the daemon.
 echo 's|"oomScoreAdj":0|"oomScoreAdj":1000|' >$state/edit.sed
 echo 100 >/proc/self/oom_score_adj || :
-if [ -n "$mounts" ]; then
-    printf '%s\n' 's|"env":\[|&'"$variables"'|' 's#}\],"\(hooks\|annotations\|linux\)":#}\n],"\1":#' \
-        's|\n|'"$mounts"'|' >>$state/edit.sed
+if [ -n "$device_edits" ]; then
+    printf '%s\n' "$device_edits" >>$state/edit.sed
     # Docker takes --gpus only if it finds this program, whose work sed does.
     printf '#!/bin/sh\n' >$state/bin/nvidia-container-runtime-hook
 fi
