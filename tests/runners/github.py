@@ -153,7 +153,7 @@ class GitHub:
         links += ("organizations", "repos", "events", "received_events")
         account = {f"{name}_url": self.url for name in links} | {
             "login": ORG, "id": 1, "node_id": "O_1", "gravatar_id": "", "url": self.url, "type": "Organization",
-            "site_admin": False,
+            "site_admin": False, "name": ORG, "slug": ORG, **stamps,
         }  # fmt: skip
         return urls | stamps | {
             "id": INSTALLATION, "app_id": int(APP_ID), "app_slug": "runners", "target_id": 1, "account": account,

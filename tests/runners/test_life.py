@@ -210,9 +210,16 @@ def test_it_works_without_root(site, kind):
     site.prefix = ["unshare", "--mount", sys.executable, "-m", "tests.images.as_user", kind, site.folder]
     site.prefix += ["/usr/bin/env", *map("=".join, inside.items()), "sh", "-c", script, "sh"]
     slots = min(2, len(os.sched_getaffinity(0)))
-    site.start(key_file="/tmp/own.pem", runner_dir="/tmp/runner", slots=slots, docker=None)
+    # Not every machine gives such a user a network, so this runner brings its own job.
+    job = '[ ! -e /tmp/own.pem ] && touch bin/new && echo "Running job: $(nproc)" && sleep 1'
+    ended = 'echo "Job it completed with result: Succeeded"'
+    runner.write(site.runner_dir, {"bin/Runner.Listener": f"#!/bin/sh\n{job} && {ended}"})
+    site.start(
+        key_file="/tmp/own.pem", runner_dir="/tmp/runner", slots=slots, docker=None, memory=None, disk=None
+    )
     try:
-        assert site.job("[ ! -e /tmp/own.pem ]; touch ../bin/new; echo ran") == "ran\n"
+        eventually(lambda: all(slot["jobs"]["succeeded"] for slot in site.slots()), 60)
+        assert {each["job"] for each in site.events("job started")} == {str(len(site.slots()[0]["cpus"]))}
         assert any("without Docker" in each["cause"] for each in site.events("weaker"))
     finally:
         site.daemon.terminate()
