@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import rollbox
+from rollbox.machine.accelerators.nvml import Nvml
 from tests.support.gpus import GPU_IS_LOST, write
 from tests.support.timing import eventually, scaled
 
@@ -182,10 +183,9 @@ async def test_a_hanging_driver_is_named_and_holds_up_no_cpu_sandbox(gpus):
         assert lost >= set(gpus.addresses)
 
 
-def test_a_share_sets_the_limit_of_its_cgroup_under_version_2(host, gpus):
-    if host.info(devices=False).cgroups != 2:
-        pytest.skip("the driver's limits need cgroup v2")
-    with host.sandbox(gpu_memory="1GiB"):
-        cgroup, soft, hard = (gpus.state / "0/limits").read_text().split()
-        assert os.path.exists(f"{cgroup}/cgroup.procs")
-        assert int(soft) == int(hard) == 1536 << 20
+async def test_a_limit_reaches_a_driver_that_enforces_them(gpus):
+    nvml = Nvml(str(gpus.root), scaled(60), print)
+    assert await nvml.limit(gpus.uuids[1], "/sys/fs/cgroup/a", 3 << 30)
+    assert not await nvml.limit("GPU-other", "/sys/fs/cgroup/a", 1)
+    await nvml.close()
+    assert (gpus.state / "1/limits").read_text() == f"/sys/fs/cgroup/a {3 << 30} {3 << 30}\n"

@@ -8,6 +8,7 @@ import pytest
 import rollbox
 from rollbox.machine.accelerators import cdi, nvidia
 from tests.support.gpus import DRIVER, make_node, write
+from tests.support.shell_image import shell_image
 from tests.support.timing import aeventually
 
 NODES = "cd /dev && echo nvidia*"
@@ -21,6 +22,8 @@ def output(box, command, **options):
 
 
 def test_a_sandbox_has_its_gpu_and_the_driver_and_no_other(host, gpus):
+    if not (node := gpus.root / "dev/nvidia1").is_symlink():
+        node.chmod(0o660)
     with host.sandbox(gpus=[gpus.uuids[0]], user="user") as box, host.sandbox() as plain:
         assert box.devices == (rollbox.Device("gpu", gpus.uuids[0], 0),)
         assert output(box, NODES) == "nvidia-uvm nvidia-uvm-tools nvidia1 nvidiactl"
@@ -72,6 +75,14 @@ def test_forks_get_gpus_of_their_own_and_a_checkpoint_has_no_driver(host, gpus):
                 host.sandbox(gpus=1)
         with host.sandbox(box.checkpoint()) as later:
             assert output(later, "echo /dev/.nv* $CUDA_VISIBLE_DEVICES") == "/dev/.nv*"
+
+
+def test_an_image_gets_the_driver_too(host, gpus, tmp_path):
+    shell_image(Env=["LD_LIBRARY_PATH=/own", "PATH=/bin"]).save(tmp_path / "image.tar")
+    [image] = host.images.load(tmp_path / "image.tar", name="gpu-test")
+    with host.sandbox(image, gpus=1) as box:
+        assert output(box, "echo $LD_LIBRARY_PATH") == "/own:/dev/.nvidia/lib"
+        assert box.read("/dev/.nvidia/lib/libcuda.so") == (gpus.root / "usr/lib/libcuda.so.1").read_bytes()
 
 
 def test_bad_requests_are_refused_at_once(host, gpus):

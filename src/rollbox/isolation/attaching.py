@@ -1,6 +1,7 @@
 """Puts a sandbox's devices, and their driver's files, into a container."""
 
 import os
+import stat
 
 from rollbox.errors import Unsupported
 from rollbox.guest.connection import SetupFailed
@@ -25,15 +26,21 @@ def _mount_point(plan: Plan, path: str, like: Bind) -> None:
         plan.create(path, optional=True)
 
 
-async def gather(keeper: Keeper, devices: Attachment) -> int:
+async def gather(keeper: Keeper, devices: Attachment, *, is_root: bool) -> int:
     """One detached mount with all the sources in it, by number: a spec may name more than a plan has slots."""
     plan = Plan()
     plan.unshare(NEW_MOUNT)
     plan.set_mount("/", 0)
     plan.mount(_BENCH, "tmpfs", 0, _SMALL)
     for index, bind in enumerate((*devices.nodes, *devices.binds)):
-        _mount_point(plan, place := f"{_BENCH}/{index}", bind)
-        plan.bind(bind.source, place, recursive=True)
+        place, info = f"{_BENCH}/{index}", os.stat(bind.source)
+        # Some distributions keep the nodes for a group, and a sandbox's users are in none of the machine's.
+        if is_root and stat.S_ISCHR(info.st_mode) and info.st_mode & 0o6 != 0o6:
+            plan.device(place, info.st_rdev)
+            plan.bind(place, place)
+        else:
+            _mount_point(plan, place, bind)
+            plan.bind(bind.source, place, recursive=True)
         # A device can be written through a read-only mount. Its owner and mode cannot.
         plan.set_mount(
             place, NO_SUID | NO_DEV * (index >= len(devices.nodes)) | READ_ONLY * (not bind.writable)

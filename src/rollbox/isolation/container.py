@@ -315,7 +315,7 @@ class ContainerBackend:
         if shape.devices:
             from rollbox.isolation.attaching import gather
 
-            fds.append(await gather(ground.keeper, shape.devices))
+            fds.append(await gather(ground.keeper, shape.devices, is_root=self.ids.kind == "root"))
             stack.callback(os.close, fds[-1])
         return fds
 
