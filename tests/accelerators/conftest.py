@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 import rollbox
@@ -15,3 +17,10 @@ def gpus(tmp_path, monkeypatch):
 def host(gpus):
     with rollbox.connect(settings={"queue_timeout": 0.05}) as host:
         yield host
+
+
+@pytest.fixture(params=["container", "runc"])
+def isolation(request):
+    if request.param == "runc" and not shutil.which("runc"):
+        pytest.skip("needs Debian's runc")
+    return request.param

@@ -71,8 +71,11 @@ def test_no_share_starts_while_the_daemon_is_down(host, gpus):
         assert "gpu-sharing-mps" in host.info().capabilities
 
 
-def test_the_job_that_overruns_is_stopped_and_not_its_neighbour(host, gpus):
-    with host.sandbox(gpu_memory="8GiB") as neighbour, host.sandbox(gpu_memory="1GiB") as box:
+def test_the_job_that_overruns_is_stopped_and_not_its_neighbour(host, gpus, isolation):
+    with (
+        host.sandbox(gpu_memory="8GiB") as neighbour,
+        host.sandbox(gpu_memory="1GiB", isolation=isolation) as box,
+    ):
         bystander = hold(neighbour, gpus, 8192 + 512)
         # Each is within MPS's cap, which is for one process.
         first, second = hold(box, gpus, 1000), box.exec(gpus.allocate(600))

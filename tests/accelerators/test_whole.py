@@ -21,10 +21,11 @@ def output(box, command, **options):
     return result.stdout.decode().strip()
 
 
-def test_a_sandbox_has_its_gpu_and_the_driver_and_no_other(host, gpus):
+def test_a_sandbox_has_its_gpu_and_the_driver_and_no_other(host, gpus, isolation):
     if not (node := gpus.root / "dev/nvidia1").is_symlink():
         node.chmod(0o660)
-    with host.sandbox(gpus=[gpus.uuids[0]], user="user") as box, host.sandbox() as plain:
+    user = "user" if "users" in host.info(devices=False).capabilities else None
+    with host.sandbox(gpus=[gpus.uuids[0]], user=user, isolation=isolation) as box, host.sandbox() as plain:
         assert box.devices == (rollbox.Device("gpu", gpus.uuids[0], 0),)
         assert output(box, NODES) == "nvidia-uvm nvidia-uvm-tools nvidia1 nvidiactl"
         assert output(box, "exec 3<> /dev/nvidia1; head -c 3 <&3 | wc -c; echo > /dev/null") == "3"
@@ -100,6 +101,7 @@ def test_bad_requests_are_refused_at_once(host, gpus):
         (rollbox.InvalidInput, "from 1 MiB", {"gpu_memory": 4096}),
         (rollbox.InvalidInput, "preload", {"gpus": 1, "preload": []}),
         (rollbox.InvalidInput, "one vendor", {"gpus": 1, "neuron_cores": 1}),
+        (rollbox.Unsupported, "GPU under runsc", {"gpu_memory": "1GiB", "isolation": "runsc"}),
         (rollbox.Unsupported, "GPU under firecracker", {"gpus": 1, "isolation": "firecracker"}),
     ):
         with pytest.raises(kind, match=words):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import shutil
 import warnings
 from collections.abc import Callable
 
@@ -18,6 +17,7 @@ from rollbox.engine.devices_wants import Wish
 from rollbox.engine.ledger import Ledger
 from rollbox.engine.requests import SandboxRequest
 from rollbox.errors import InvalidInput, Unsupported, WeakerIsolation
+from rollbox.isolation.oci.runtimes import find_runtime
 from rollbox.machine.accelerators import inventory, nvidia, packing, vendor_devices
 from rollbox.machine.accelerators.packing import FREE, Picks, Unit
 from rollbox.machine.attachment import Attachment
@@ -25,6 +25,8 @@ from rollbox.machine.booking import Booking
 from rollbox.machine.vendors import VENDORS, Vendor
 from rollbox.settings import Settings
 from rollbox.spec import MIB, Gpu, HostInfo, Problem
+
+_FOUND_IN_USE = ("gpu-no-uvm", "gpu-unwatched")
 
 
 class Devices:
@@ -46,11 +48,11 @@ class Devices:
         if not getattr(self._settings, vendor.kind, False):
             cause = f"{vendor.title} support is off, so no sandbox can have a {vendor.title} device"
             return Problem(f"{vendor.kind}-off", cause, f"turn on the setting {vendor.kind}")
-        if not shutil.which(vendor.runtime):
-            cause = (
-                f"the {vendor.runtime} runtime is not on PATH, so no sandbox can have a {vendor.title} device"
-            )
-            fix = f"install {vendor.package}, and link its runtime into PATH as {vendor.runtime}"
+        try:
+            find_runtime(vendor.runtime, self._settings)
+        except Unsupported:
+            cause = f"the {vendor.runtime} runtime is missing, so no sandbox can have a {vendor.title} device"
+            fix = f"install {vendor.package}, and put its runtime on PATH as {vendor.runtime} or in the setting runtimes"
             return Problem(f"{vendor.kind}-runtime", cause, fix)
         return None
 
@@ -181,8 +183,7 @@ class Devices:
             capabilities.append("gpu")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._care.lift_recovered(), 2)
-            surveyor.read_specs()
-            problems += surveyor.spec_problems
+            problems += surveyor.check_specs(usable[0])
             if cause := inventory.why_no_shares(survey.gpus):
                 problems.append(Problem("no-gpu-shares", f"no GPU is shared: {cause}", "ask for whole GPUs"))
             else:
@@ -191,7 +192,7 @@ class Devices:
                 capabilities += ["gpu-sharing-mps"] * (not surveyor.mps_problem)
         gpus = self._gpus_now(survey, "gpu-sharing-mps" in capabilities)
         problems += [_quarantine_problem(gpu) for gpu in gpus if gpu.quarantine]
-        problems += [each for each in self._reported.values() if not each.device and each not in problems]
+        problems += [each for each in self._reported.values() if each.name in _FOUND_IN_USE]
 
         others, booked = [], self.booked()
         for vendor in VENDORS:
@@ -229,7 +230,8 @@ class Devices:
 
     async def stopped(self) -> None:
         """Waits until the shares that were killed have let go of their GPUs in order."""
-        await asyncio.gather(*(each.stopping for each in self._holdings if each.stopping))
+        stopping = [each.stopping for each in self._holdings if each.stopping]
+        await asyncio.gather(*stopping, return_exceptions=True)
 
     async def close(self) -> None:
         await asyncio.gather(*(each.release() for each in list(self._holdings)))

@@ -1,6 +1,7 @@
 """Keeps what is known of the machine's GPUs up to date, without waiting for a driver that has stopped answering."""
 
 import asyncio
+import contextlib
 import os
 import time
 
@@ -97,6 +98,15 @@ class Surveyor:
         if (stamp := cdi.stamp(self._settings.device_root)) != self._specs_stamp:
             self.specs, self.spec_problems = cdi.load(self._settings.device_root)
             self._specs_stamp = stamp
+
+    def check_specs(self, gpu: Gpu) -> list[Problem]:
+        self.read_specs()
+        with contextlib.suppress(Unsupported):
+            if self.specs and (
+                found := nvidia.attachment(self._settings.device_root, self.specs, [gpu], on_host=False)[1]
+            ):
+                return [*self.spec_problems, found]
+        return self.spec_problems
 
     async def load_uvm(self) -> Problem | None:
         """The first CUDA program loads it through a setuid helper, which a sandbox cannot run."""

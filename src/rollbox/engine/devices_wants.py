@@ -8,6 +8,7 @@ from msgspec import Struct
 from rollbox.engine.devices_survey import DRIVER_FIX, Survey
 from rollbox.engine.requests import SandboxRequest
 from rollbox.errors import InvalidInput, Unsupported
+from rollbox.isolation.backend import is_gvisor
 from rollbox.machine.accelerators import inventory, packing
 from rollbox.machine.accelerators.packing import Unit, Want
 from rollbox.machine.vendors import VENDORS, Vendor
@@ -52,7 +53,7 @@ def isolation_for(request: SandboxRequest, vendor: Vendor | None, configured: st
     if vendor:
         return vendor.runtime
     isolation = configured if request.isolation == "auto" else request.isolation
-    if isolation in ("firecracker", "runsc"):
+    if isolation == "firecracker" or is_gvisor(isolation):
         why = (
             "Firecracker has no device passthrough"
             if isolation == "firecracker"

@@ -60,10 +60,11 @@ def parse(text: str) -> Stored:
 
 
 def load(path: str) -> Stored | None:
+    # A home that this user may not enter is no fault of a machine without GPUs.
+    if not os.path.exists(path):
+        return None
     try:
         return parse(files.read_text(path))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InvalidInput(f"cannot read the GPU inventory {path}: {cause}") from None
@@ -71,7 +72,8 @@ def load(path: str) -> Stored | None:
 
 def load_last(settings: Settings) -> Stored | None:
     """Ours, or until there is one, what ECS's agent left."""
-    return load(path_of(settings)) or load(os.path.join(settings.device_root, _OF_ECS))
+    of_ecs = os.path.join(settings.device_root, _OF_ECS)
+    return load(path_of(settings)) or (load(of_ecs) if os.access(of_ecs, os.R_OK) else None)
 
 
 def save(path: str, stored: Stored) -> None:
