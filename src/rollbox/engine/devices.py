@@ -52,7 +52,7 @@ class Devices:
             find_runtime(vendor.runtime, self._settings)
         except Unsupported:
             cause = f"the {vendor.runtime} runtime is missing, so no sandbox can have a {vendor.title} device"
-            fix = f"install {vendor.package}, and put its runtime on PATH as {vendor.runtime} or in the setting runtimes"
+            fix = f"install {vendor.package}, with its runtime on PATH as {vendor.runtime}, or set runtimes"
             return Problem(f"{vendor.kind}-runtime", cause, fix)
         return None
 
