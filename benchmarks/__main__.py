@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import rollbox
-from benchmarks import density, devices, fusion, grading, images, lab, runners, served, starts
+from benchmarks import cluster, density, devices, fusion, grading, images, lab, runners, served, starts
 from benchmarks.measure import Row, Unavailable
 from benchmarks.peers import PRIVATE_NETWORK
 
@@ -31,6 +31,7 @@ BENCHMARKS = {
         served.served_file,
         served.served_crowd,
         fusion.run_code,
+        cluster.cluster,
         devices.placement,
         runners.runner_turnaround,
         runners.runner_endurance,

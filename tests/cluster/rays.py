@@ -18,7 +18,10 @@ from tests.support.tools import python_env, with_source
 HEAD = "198.51.100.1"
 ADDRESS = f"{HEAD}:6379"
 _BRIDGE = "rays"
+# Unless it is told these, a raylet gives its agents only 15 s to start.
+_PORTS = ("dashboard-agent-listen", "dashboard-agent-grpc", "runtime-env-agent", "metrics-export")
 _LIGHT = {
+    "PYTHONDONTWRITEBYTECODE": "",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -49,6 +52,10 @@ class Node:
         variables = {f"ROLLBOX_{name.upper()}": value for name, value in self.settings.items()}
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
         start += [f"--node-ip-address={self.address}", f"--object-store-memory={80 << 20}", *flags]
+        start += [
+            "--include-log-monitor=false",
+            *(f"--{name}-port={7001 + n}" for n, name in enumerate(_PORTS)),
+        ]
         own = [] if self.address == HEAD else ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
         script = f'echo; read _; {shell}; "$@"; exit $?'
         with open(self.folder / "log", "wb") as log:
@@ -107,7 +114,8 @@ class Rays:
         return self.nodes[-1]
 
     def worker(self, *flags, **options):
-        return self.start(f"--address={ADDRESS}", *flags, **options)
+        """One at a time: nodes that share a machine and start together can pick the same socket."""
+        return self.start(f"--address={ADDRESS}", *flags, **options).wait()
 
 
 @contextlib.contextmanager
@@ -133,3 +141,24 @@ def cluster(*head_flags, env=None):
             node.kill()
         ip(f"link delete {_BRIDGE}")
         shutil.rmtree(rays.folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def contract_host(settings):
+    """Engines of its own, on the cluster that RAY_ADDRESS names. An embedded caller may mount any directory."""
+    assert os.environ.get("RAY_ADDRESS") == ADDRESS, (
+        "tests/cluster/offline/test_contract.py starts the cluster"
+    )
+    name, cpus = os.urandom(4).hex(), len(os.sched_getaffinity(0))
+    try:
+        with rollbox.ray.connect(
+            name=name, cpus_per_node=cpus, settings={"mounts": ["/"], **settings}
+        ) as host:
+            yield host
+    finally:
+        rollbox.ray.shutdown(name)
+
+
+def engine_tasks(without):
+    actors = [task for task in descendants(1) if task.command.startswith("ray::NodeActor")]
+    return {task for actor in actors for task in descendants(actor.pid, without)}

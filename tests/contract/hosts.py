@@ -9,6 +9,8 @@ import json
 import os
 
 import rollbox
+from tests.cluster import rays
+from tests.support.footprint import Footprint
 from tests.support.served import served_host
 
 ISOLATION = os.environ.get("ROLLBOX_TEST_ISOLATION") or "container"
@@ -21,7 +23,10 @@ PROCESSES = 64
 DRIVERS = {
     "embedded": lambda settings: rollbox.connect(settings=settings),
     "served": served_host,
+    "ray": rays.contract_host,
 }
+if DRIVER == "ray":
+    Footprint.elsewhere = staticmethod(rays.engine_tasks)
 
 
 def settings_in(folder, **more):

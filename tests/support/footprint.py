@@ -82,16 +82,19 @@ def cgroup_directories(pid):
 class Footprint:
     """Made before the host is opened. It takes every later child of this process for the host's."""
 
+    elsewhere = staticmethod(lambda without: set())
+    """For a driver whose hosts' processes are not children of this one."""
+
     def __init__(self, folder):
         self.folder = Path(folder)
-        self._earlier = descendants(os.getpid())
+        self._earlier = descendants(os.getpid()) | self.elsewhere(())
         self._links = set(os.listdir("/sys/class/net"))
         self._tasks = set()
         self._cgroups = set()
 
     def processes(self):
         """Also remembers them and their cgroups, so that one that is orphaned later still counts."""
-        self._tasks |= descendants(os.getpid(), self._earlier)
+        self._tasks |= descendants(os.getpid(), self._earlier) | self.elsewhere(self._earlier)
         self._tasks = {task for task in self._tasks if task.alive}
         for task in self._tasks:
             for directory in cgroup_directories(task.pid).values():

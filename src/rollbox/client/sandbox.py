@@ -36,6 +36,8 @@ class Sandbox(Files, Closing):
 
     def __reduce__(self) -> tuple[object, ...]:
         """A cluster's sandbox can be passed to another process. What this one has exposed stays here."""
+        if type(self._handle).__reduce__ is object.__reduce__:
+            raise TypeError("only a sandbox of a Ray cluster can be pickled: pass its id, and attach() to it")
         return Sandbox, (self._handle,)
 
     @property

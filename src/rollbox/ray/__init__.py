@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rollbox.client import aio, arguments, sync
 from rollbox.client.opening import Opening
 from rollbox.ray import _cluster
-from rollbox.ray._terms import DEFAULT_NAME, terms_of
+from rollbox.ray._terms import DEFAULT_NAME, checked_name, terms_of
 
 __all__ = ["aconnect", "connect", "shutdown"]
 
@@ -23,12 +23,12 @@ def aconnect(
 ) -> Opening[aio.Host]:
     """`connect`, awaited."""
 
-    async def start() -> aio.Host:
-        terms = terms_of(cpus_per_node, gpus_per_node, engines_per_node, settings)
-        cluster = await _cluster.join(name, terms, None)
-        return aio.Host(cluster.driver(seconds))
+    terms = terms_of(cpus_per_node, gpus_per_node, engines_per_node, settings)
+    name, seconds = checked_name(name), arguments.seconds(patience, "patience")
 
-    seconds = arguments.seconds(patience, "patience")
+    async def start() -> aio.Host:
+        return aio.Host((await _cluster.join(name, terms, None)).driver(seconds))
+
     return Opening(start)
 
 
@@ -50,6 +50,7 @@ def connect(
         cpus_per_node=cpus_per_node, gpus_per_node=gpus_per_node, engines_per_node=engines_per_node,
         settings=settings, name=name, patience=patience,
     )  # fmt: skip
+    # On the caller's thread, as if it had called ray.init() itself.
     _cluster.start_ray(None)
     host = sync.Host(sync.run(opening))
     atexit.register(host.close)

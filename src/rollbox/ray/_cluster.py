@@ -74,6 +74,7 @@ class RayCluster(Cluster):
         self._ray, self._name, self._terms = ray, name, terms
         self._caller = os.urandom(8).hex()
         self._registrar: Any = None
+        self._misses = 0
         self._joining = asyncio.Lock()
 
     def driver(self, patience: float) -> ClusterDriver:
@@ -103,7 +104,10 @@ class RayCluster(Cluster):
         try:
             roster: Roster = decode(await self._call("read", self._caller), Roster)
         except _Ended:
-            return Roster()
+            # The call that is under way when it is restarted fails in the same way.
+            self._misses += 1
+            return Roster() if self._misses > 1 else self.roster
+        self._misses = 0
         # A registrar that has been restarted has not heard from its nodes yet.
         known = {node.id for node in roster.nodes}
         kept = [node for node in self.roster.nodes if node.id not in known] if roster.starting else []
@@ -180,7 +184,7 @@ class RayCluster(Cluster):
     async def revive(self) -> None:
         async with self._joining:
             if not self.nodes and self._ray.is_initialized():
-                with contextlib.suppress(Unsupported):
+                with contextlib.suppress(Unsupported, Fault):
                     await self.join()
 
     async def close(self) -> None:

@@ -68,6 +68,8 @@ class Caller:
         self.token = token
         self.driver = engines.driver(token)
         self.host = Host(self.driver)
+        self.shared = engines.clustered
+        """Whether other servers have its sandboxes too."""
 
     async def details(self, box: Sandbox | str) -> Details:
         return (await self.driver.find(box if isinstance(box, str) else box.id)).details

@@ -70,8 +70,8 @@ def test_sandboxes_outlive_the_registrar(cluster):
 
 @pytest.mark.long
 def test_commands_take_the_cluster_from_the_url(cluster, tmp_path):
-    def run(*arguments, **variables):
-        env = os.environ | {"ROLLBOX_URL": "ray?cpus_per_node=all"} | variables
+    def run(*arguments):
+        env = os.environ | {"ROLLBOX_URL": "ray?cpus_per_node=all"}
         command = [sys.executable, "-m", "rollbox", *map(str, arguments)]
         return subprocess.run(command, env=env, capture_output=True, text=True)
 
@@ -81,4 +81,8 @@ def test_commands_take_the_cluster_from_the_url(cluster, tmp_path):
     done = run("task", "run", "examples/tasks/fix-median", "--agent", "oracle", "-n", "2", "--out", out)
     assert done.returncode == 0, done.stderr
     assert [json.loads(line)["reward"] for line in out.read_text().splitlines()] == [1, 1]
+    grid = ["--policies=shared", "--densities=2", "--repeats=1", "--seconds=0.5"]
+    done = run("lab", "sweep", *grid, "--out", tmp_path / "lab")
+    assert done.returncode == 0, done.stderr
+    assert len((tmp_path / "lab/samples.csv").read_text().splitlines()) > 1
     rollbox.ray.shutdown()

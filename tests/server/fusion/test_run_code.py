@@ -198,7 +198,7 @@ async def test_those_that_get_no_turn_in_time_are_refused(monkeypatch):
 
     monkeypatch.setattr(line, "deadlines", lambda _: (scaled(0.2), 100))
     caller, waiting, go = (
-        SimpleNamespace(name="a", host=SimpleNamespace(info=info)),
+        SimpleNamespace(name="a", shared=False, host=SimpleNamespace(info=info)),
         line.Line(),
         asyncio.Event(),
     )

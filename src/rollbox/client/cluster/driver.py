@@ -5,6 +5,7 @@ import builtins
 import contextlib
 import functools
 import random
+import re
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from msgspec import structs
 
 from rollbox.client.cluster import placement, totals
 from rollbox.client.cluster.images import ClusterImages
-from rollbox.client.cluster.peers import Peer, Peers
+from rollbox.client.cluster.peers import TICK, Peer, Peers
 from rollbox.client.cluster.placement import Need
 from rollbox.client.cluster.roster import ENGINE_DIGITS, Directory, Node, Pickler
 from rollbox.client.served.driver import ServedDriver, ServedHandle, current_key, known_to
@@ -25,7 +26,9 @@ from rollbox.guest.job import Job
 from rollbox.images.image import Image, ImageConfig
 from rollbox.spec import HostInfo
 
+_ID = re.compile("[0-9a-f]{20}")
 _MOST_TRIES = 8
+_REPLACEMENT_WAITS = 60
 # Beyond this, `info` goes by the nodes' last reports.
 _MOST_ASKED = 32
 _MOST_NEEDS = 256
@@ -66,7 +69,7 @@ class ClusterHandle(ServedHandle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self._driver.pickler:
-            raise TypeError("a served sandbox cannot be pickled: pass its id, and attach() to it")
+            raise TypeError("a sandbox behind a server cannot be pickled: pass its id, and attach() to it")
         return self._driver.pickler(self.peer.node, structs.replace(self.details, paused=self.paused))
 
 
@@ -150,16 +153,26 @@ class ClusterDriver(ServedDriver):
         return [structs.replace(node, info=totals.of_node(found)) for node, found in each if found]
 
     async def create(self, request: SandboxRequest) -> ServedHandle:
-        need, failed, key = placement.need_of(request), dict[str, Moved](), current_key()
-        create = functools.partial(self._create, request)
+        need, key, create = (
+            placement.need_of(request),
+            current_key(),
+            functools.partial(self._create, request),
+        )
         if key:
             for engine, made in (await self._on_each("made", key)).items():
                 if made:
                     return await self.peers.ask(engine, create)
+        failed: dict[str, Moved] = {}
+        waits = _REPLACEMENT_WAITS
         while len(failed) < _MOST_TRIES:
-            nodes = await self._fitting(need)
-            if failed and not (nodes := [node for node in nodes if node.id not in failed]):
-                break
+            fitting = await self._fitting(need)
+            if not (nodes := placement.without(fitting, failed) if failed else fitting):
+                # An engine that has died is soon replaced. A silent node has been waited for already.
+                if not waits or all(node.id in self.peers.shunned for node in fitting):
+                    break
+                waits -= 1
+                await asyncio.sleep(TICK)
+                continue
             if key:
                 node, engine = placement.by_key(nodes, key)
             else:
@@ -169,8 +182,7 @@ class ClusterDriver(ServedDriver):
             try:
                 handle = await self.peers.ask(engine, create, patient=len(nodes) == 1)
             except Moved as error:
-                failed[node.id] = error
-                self.peers.shun(node)
+                failed[engine] = error
             else:
                 self.added[node.id] += 1
                 return handle
@@ -201,6 +213,8 @@ class ClusterDriver(ServedDriver):
     async def on_owner(self, sandbox_id: str, work: Callable[[Link], Awaitable[Any]]) -> Any:
         """None if there has never been such an engine."""
         engine, directory = sandbox_id[:ENGINE_DIGITS], self._directory
+        if not _ID.fullmatch(sandbox_id):
+            return None
         if engine not in directory.engines and engine not in directory.gone:
             await directory.refresh()
             if engine not in directory.engines:

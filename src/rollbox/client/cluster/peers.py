@@ -102,9 +102,6 @@ class Peers:
             peer = self.open[engine] = Peer(Link(self._dial, math.inf, engine), node)
         return peer
 
-    def shun(self, node: Node) -> None:
-        self.shunned[node.id] = self._loop.time() + _SHUN_SECONDS
-
     def _tick(self) -> None:
         now, self._timer = self._loop.time(), self._loop.call_later(TICK, self._tick)
         for engine, peer in list(self.open.items()):
@@ -113,7 +110,7 @@ class Peers:
             if peer.link.error:
                 del self.open[engine]
             elif peer.silence >= self._suspect:
-                self.shun(peer.node)
+                self.shunned[peer.node.id] = now + _SHUN_SECONDS
                 peer.hurry(now)
                 if peer.silence >= self._patience or engine not in self.directory.engines:
                     peer.lose(Moved(f"the sandbox was lost: {peer.complaint}"))
@@ -156,7 +153,8 @@ class Peers:
         if self.closed:
             raise SandboxClosed("the host is closed")
         if not self.directory.nodes:
-            await self.directory.revive()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.directory.revive(), self._patience)
         if not (nodes := self.usable()):
             causes = "".join(f"; {problem}" for problem in self.directory.roster.problems[:3])
             raise Fault(f"the cluster has no working node{causes}")

@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from rollbox.client.cluster.roster import Node
 from rollbox.engine.requests import SandboxRequest
@@ -83,6 +83,13 @@ def candidates(nodes: Sequence[Node], need: Need) -> list[Node]:
     capable = [node for node in equipped if need.capabilities.issubset(node.info.capabilities)] or equipped
     large = [node for node in capable if node.info.cpus >= need.cpus and node.info.memory >= need.memory]
     return large or sorted(capable, key=lambda node: (node.info.cpus, node.info.memory))[-1:]
+
+
+def without(nodes: Sequence[Node], engines: Collection[str]) -> list[Node]:
+    left = (
+        (node, {name: port for name, port in node.engines.items() if name not in engines}) for node in nodes
+    )
+    return [structs.replace(node, engines=ports) for node, ports in left if ports]
 
 
 def _no_devices(nodes: Sequence[Node], need: Need) -> Exception:

@@ -48,6 +48,7 @@ class Directory:
         self.gone: dict[str, str] = {}
         """The address of each engine that was in an earlier roster."""
         self._reported: set[Problem] = set()
+        self._refreshing: asyncio.Task[None] | None = None
         self._following: asyncio.Task[None] | None = None
 
     async def _read(self) -> Roster:
@@ -55,6 +56,12 @@ class Directory:
         raise NotImplementedError
 
     async def refresh(self) -> None:
+        """However many ask at once, it is read once."""
+        if not self._refreshing or self._refreshing.done():
+            self._refreshing = asyncio.create_task(self._refresh())
+        await asyncio.wait([self._refreshing])
+
+    async def _refresh(self) -> None:
         with contextlib.suppress(RollboxError):
             self.take(await self._read())
 
@@ -87,9 +94,9 @@ class Directory:
         return self.engines[engine]
 
     async def close(self) -> None:
-        if self._following:
-            self._following.cancel()
-            await asyncio.wait([self._following])
+        for task in filter(None, (self._following, self._refreshing)):
+            task.cancel()
+            await asyncio.wait([task])
 
 
 class Cluster(Directory):

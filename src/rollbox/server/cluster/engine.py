@@ -11,9 +11,10 @@ import sys
 import uvloop
 from msgspec import Struct
 
+from rollbox.client.arguments import sandbox_request
 from rollbox.client.served.protocol import decode, failure_of
 from rollbox.engine.engine import Engine
-from rollbox.errors import RollboxError, Unsupported
+from rollbox.errors import Busy, RollboxError, Unsupported
 from rollbox.server import logs
 from rollbox.server.cluster import door
 from rollbox.server.cluster.calls import NodeCalls, NodeHub
@@ -21,6 +22,7 @@ from rollbox.server.engine.process import Process, answer, keep_warnings
 from rollbox.settings import Settings
 
 _BACKLOG = 4096
+_TRIAL_SECONDS = 20.0
 
 
 class Start(Struct, frozen=True):
@@ -81,22 +83,29 @@ def _listen(address: str) -> socket.socket:
     return listener
 
 
+async def _try_out(engine: Engine) -> None:
+    """A node that cannot start a sandbox would look idle, and so draw more than its share of them."""
+    with contextlib.suppress(Busy, TimeoutError):
+        async with asyncio.timeout(_TRIAL_SECONDS):
+            trial = await engine.create(
+                sandbox_request("host", {"isolation": "container", "memory": "64MiB"})
+            )
+        await trial.close()
+
+
 async def _live(start: Start) -> None:
     async with contextlib.AsyncExitStack() as stack:
         try:
             listener = stack.enter_context(_listen(start.address))
             engine = await Engine.open(start.settings)
             stack.push_async_callback(engine.close)
-            info = await engine.info(devices=False)
-            if not info.capabilities:
-                raise Unsupported(str(info.problems[0]))
+            hub = NodeHub(start.name, engine, start.settings, f"{start.folder}/uploads")
+            hub.secret, engine.id_prefix = start.secret, start.name
+            keep_warnings(hub)
+            await _try_out(engine)
         except RollboxError as error:
             answer(failure_of(error))
             return
-        engine.id_prefix = start.name
-        hub = NodeHub(start.name, engine, start.settings, f"{start.folder}/uploads")
-        hub.secret = start.secret
-        keep_warnings(hub)
         process = _Process(hub, listener)
         answer(listener.getsockname()[1])
         await process.run()

@@ -109,6 +109,9 @@ class Gateway(Engines):
         while True:
             await asyncio.sleep(_TOKEN_SECONDS)
             self.refresh_tokens()
+            # While it is unhealthy it is sent no request that would do this.
+            with contextlib.suppress(RollboxError):
+                await self._control.peers.some()
             self.admitted = {each: token for each, token in self.admitted.items() if not each.is_closing()}
 
     def refresh_tokens(self) -> None:

@@ -47,6 +47,7 @@ def routes(site: Site) -> RouteSet:
     )
 
     async def to_sandbox(request: Request, target: address.Target) -> Response:
+        await service.catch_up(target.sandbox)
         if target.port == address.ENVD:
             return await envd.answer(request, target.sandbox)
         live = service.reach(request, target.sandbox)

@@ -133,8 +133,23 @@ class Live:
             max(due - time.time(), 0), lambda: self.background(self._expire(record))
         )
 
+    async def catch_up(self) -> None:
+        """On a cluster, another server may have changed it."""
+        before, notes = self.record, (await self.caller.details(self.box)).notes
+        if self.record is before and NOTE in notes:
+            self.record = msgspec.json.decode(notes[NOTE], type=Record)
+            if self.record != before or not self._timer:
+                self.arm()
+        await self.processes.observe(notes)
+
     async def _expire(self, record: Record) -> None:
         async with self.locks["state"]:
+            if self.caller.shared:
+                try:
+                    await self.catch_up()
+                except RollboxError:
+                    self.forget()
+                    raise
             if (self.record.ends, self.record.paused_at) != (record.ends, record.paused_at):
                 return
             if record.auto_pause and not self.paused:

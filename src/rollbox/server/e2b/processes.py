@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from rollbox.client.sandbox import Sandbox
-from rollbox.errors import RollboxError, SandboxClosed
+from rollbox.errors import InvalidInput, RollboxError, SandboxClosed
 from rollbox.server.commands import Command
 from rollbox.server.site import Caller, Refused
 from rollbox.spec import KIB, MIB, Result
@@ -130,13 +130,22 @@ class Processes:
     ) -> None:
         self._caller, self._box, self._background = caller, box, background
         self._all: dict[str, Process] = {}
+        self._observed: set[str] = set()
+        """Those that another server may be reading. One is read here only once a client connects to it."""
 
     def running(self) -> list[Process]:
-        return [each for each in self._all.values() if each.started and not each.ended.is_set()]
+        return [
+            each
+            for each in self._all.values()
+            if each.started and each.command.running and not each.ended.is_set()
+        ]
 
     def find(self, pid: int | None, tag: str | None, *, ended_too: bool = False) -> Process:
         for each in reversed(self._all.values() if ended_too else self.running()):
             if each.started and (each.command.pid == pid if tag is None else each.started.tag == tag):
+                if ended_too and each.command.id in self._observed:
+                    self._observed.remove(each.command.id)
+                    self._background(self._tend(each, LINGER))
                 return each
         raise Refused(404, f"process with {f'pid {pid}' if tag is None else f'tag {tag:.80}'} not found")
 
@@ -153,6 +162,7 @@ class Processes:
         # If they fail, reading says what has become of it.
         await asyncio.gather(*steps, return_exceptions=True)
         process = self._all[command.id] = Process(command, started)
+        self._observed.discard(command.id)
         self._background(self._tend(process, 1))
         return process
 
@@ -164,6 +174,22 @@ class Processes:
                     self._all[command.id] = process
                     self._background(self._tend(process, LINGER))
 
+    async def observe(self, notes: dict[str, bytes]) -> None:
+        """`recover`, for a server that is one of several."""
+        own = self._all.keys() - self._observed
+        others = any(key.startswith(_NOTE) and key.removeprefix(_NOTE) not in own for key in notes)
+        commands = await self._caller.commands(self._box) if others else []
+        while self._observed:
+            del self._all[self._observed.pop()]
+        for command in commands:
+            if (
+                command.id not in own
+                and command.id not in self._all
+                and (note := notes.get(_NOTE + command.id))
+            ):
+                self._all[command.id] = Process(command, msgspec.json.decode(note, type=Started | None))
+                self._observed.add(command.id)
+
     async def _tend(self, process: Process, patience: float) -> None:
         command, started = process.command, process.started
         # Nothing is dropped before its client has had the time to come, or to come back.
@@ -171,6 +197,8 @@ class Processes:
         await process.pump()
         await _within(LINGER if started else 0, process.over)
         del self._all[command.id]
+        if isinstance(process.error, InvalidInput):  # Another server has read on, and looks after it now.
+            return
         await asyncio.gather(command.forget(), self._caller.note(self._box, _NOTE + command.id, None))
 
     def release(self) -> None:

@@ -10,7 +10,9 @@ from msgspec import Struct, structs
 from starlette.requests import Request
 
 from rollbox.client.sandbox import Sandbox
+from rollbox.client.served.protocol import Moved
 from rollbox.errors import RollboxError, SandboxClosed
+from rollbox.server.commands import handle_of
 from rollbox.server.e2b import rpc
 from rollbox.server.e2b.catalog import Catalog
 from rollbox.server.e2b.fitting import Fitter
@@ -47,9 +49,27 @@ class Service:
                         record = msgspec.json.decode(details.notes[NOTE], type=Record)
                         live = self._add(caller, await caller.host.attach(details.info.id), record)
                         live.arm()
-                        await live.processes.recover(details.notes)
+                        await (live.processes.observe if caller.shared else live.processes.recover)(
+                            details.notes
+                        )
             except (RollboxError, msgspec.DecodeError) as error:
                 log("e2b", "error", tenant=caller.name, cause=f"cannot take over its sandboxes: {error}")
+
+    async def catch_up(self, name: str) -> None:
+        """On a cluster, a request may be for a sandbox that another server has made or changed."""
+        if not self.site.engines.clustered:
+            return
+        try:
+            if name not in self._live:
+                caller = await self.site.owner_of(name)
+                box = await caller.host.attach(name)
+                if (note := handle_of(box).details.notes.get(NOTE)) and name not in self._live:
+                    self._add(caller, box, msgspec.json.decode(note, type=Record))
+            if live := self._live.get(name):
+                await live.catch_up()
+        except (SandboxClosed, Moved, Refused):
+            if live := self._live.get(name):
+                live.forget()
 
     def tenant(self, request: Request) -> Tenant:
         key = request.headers.get("x-api-key")
@@ -109,11 +129,14 @@ class Service:
 
     async def owned(self, tenant: Tenant) -> list[Live]:
         alive = {details.info.id for details in await tenant.caller.all_details(LABELS)}
+        if tenant.caller.shared:
+            await asyncio.gather(*map(self.catch_up, alive))
         return [live for live in self.all() if live.box.id in alive and live.record.ends]
 
     async def named(self, request: Request) -> Live:
         """The caller's sandbox that the path names."""
         caller, name = self.tenant(request).caller, request.path_params["sandbox"]
+        await self.catch_up(name)
         if not (live := self._live.get(name)) or live.caller is not caller:
             raise Refused(404, f"the sandbox {name!r:.80} does not exist, or has ended")
         await self.confirm(live)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ _PAUSE = 0.1
 _COST_OF_A_REQUEST = 32 * KIB
 # More than one, so that a sandbox is being made or closed while another has the CPU.
 _TURNS_PER_CPU = 4
+_RECOUNT_SECONDS = 10.0
 
 
 def deadlines(asked: RunRequest) -> tuple[float, float]:
@@ -36,6 +38,8 @@ class Line:
     def __init__(self) -> None:
         self._held = 0
         self._turns: dict[str, asyncio.Semaphore] = {}
+        self._given: Counter[str] = Counter()
+        self._counted: dict[str, float] = {}
 
     @contextlib.contextmanager
     def room_for(self, size: int) -> Iterator[None]:
@@ -49,10 +53,16 @@ class Line:
             self._held -= size
 
     async def _turns_of(self, caller: Caller) -> asyncio.Semaphore:
-        if caller.name not in self._turns:
-            cpus = (await caller.host.info(devices=False)).cpus
-            self._turns.setdefault(caller.name, asyncio.Semaphore(_TURNS_PER_CPU * cpus))
-        return self._turns[caller.name]
+        """A cluster gets more turns as nodes join."""
+        name, now = caller.name, asyncio.get_running_loop().time()
+        if name not in self._turns or (caller.shared and now > self._counted[name] + _RECOUNT_SECONDS):
+            self._counted[name] = now
+            wanted = _TURNS_PER_CPU * (await caller.host.info(devices=False)).cpus
+            turns = self._turns.setdefault(name, asyncio.Semaphore(0))
+            while self._given[name] < wanted:
+                self._given[name] += 1
+                turns.release()
+        return self._turns[name]
 
     async def serve(self, caller: Caller, asked: RunRequest, work: Callable[[], Awaitable[T]]) -> T:
         loop = asyncio.get_running_loop()
