@@ -188,6 +188,7 @@ def test_older_files_and_those_of_ecs_load(tmp_path, encoding):
         (ECS, [("GPU-a", 22563), ("GPU-b", None)]),
         ({"DriverVersion": "396.44", "GPUIDs": ["id1"]}, [("id1", None)]),
         ({"GPUIDs": None}, []),
+        (ECS | {"GPUMemoryMiB": {"GPU-a": 22563.0, "GPU-b": None}}, [("GPU-a", 22563), ("GPU-b", None)]),
         ({"version": 1, "gpus": [{"uuid": "GPU-a"}]}, [("GPU-a", None)]),
     ):
         (tmp_path / "a").write_text(f"\n{json.dumps(fields, indent=1)}\n\n", encoding, newline="\r\n")

@@ -34,7 +34,7 @@ class Stored(Struct, frozen=True):
 class _OfEcs(Struct, frozen=True):
     GPUIDs: tuple[str, ...] | None
     DriverVersion: str = ""
-    GPUMemoryMiB: dict[str, int] | None = None
+    GPUMemoryMiB: dict[str, int | None] | None = None
     HasVGPU: bool = False
 
 
@@ -48,13 +48,13 @@ def parse(text: str) -> Stored:
     try:
         fields = msgspec.json.decode(text, type=dict)
         if "GPUIDs" in fields:
-            ecs = msgspec.convert(fields, _OfEcs)
+            ecs = msgspec.convert(fields, _OfEcs, strict=False)
             memory = ecs.GPUMemoryMiB or {}
             gpus = (Entry(uuid, memory.get(uuid) or None, vgpu=ecs.HasVGPU) for uuid in ecs.GPUIDs or ())
             return Stored(0, tuple(gpus), ecs.DriverVersion)
         if isinstance(version := fields.get("version"), int) and version > VERSION:
             raise ValueError(f"a later release of rollbox wrote it, in version {version}")
-        return msgspec.convert(fields, Stored)
+        return msgspec.convert(fields, Stored, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error).replace("`", "")) from None
 
