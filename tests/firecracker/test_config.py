@@ -36,6 +36,13 @@ def test_too_many_vcpus_are_refused():
         config.hardware(shape(cpus=33), Settings())
 
 
+def test_a_shared_cache_and_too_many_mounts_are_refused():
+    with pytest.raises(rollbox.Unsupported, match=r"/data as cache: .*Fix: "):
+        config.hardware(shape(mounts=(rollbox.Mount("/data", "/m", "cache"),)), Settings())
+    with pytest.raises(rollbox.InvalidInput, match="8 or fewer"):
+        config.hardware(shape(mounts=(rollbox.Mount("/data", "/m"),) * 9), Settings())
+
+
 @pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
 def test_the_command_line_fits_its_architecture_and_ends_in_the_agents_mode(architecture):
     words = requests(architecture, kernel_arguments="a=1\n b")["/boot-source"]["boot_args"].split(" ")

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 from human_eval.data import read_problems
 
-import rollbox
+from rollbox.isolation.firecracker.config import MAX_MOUNTS
 from tests.firecracker.support import run_rollbox, started, status
 from tests.support.footprint import cgroup_directories
+from tests.support.served import Server
 from tests.support.timing import scaled
-from tests.support.workloads import output
+from tests.support.workloads import FOREVER, output
 from tests.tasks import folders
+from tests.testhost.microvms import SETTINGS
 
 
 def test_each_microvm_has_a_jail_of_its_own(host):
@@ -76,6 +78,44 @@ def test_a_task_is_rolled_out_in_microvms(tmp_path):
     assert [row["reward"] for row in rows] == [1]
 
 
-def test_what_a_microvm_cannot_have_is_refused(host, tmp_path):
-    with pytest.raises(rollbox.Unsupported, match=r"no mounts=.*Fix: "):
-        host.sandbox(mounts=[rollbox.Mount(str(tmp_path), "/mnt")])
+@pytest.mark.slow
+def test_a_mount_is_a_copy_that_is_made_again_when_its_directory_changes(new_host, small, tmp_path):
+    def disks(process):
+        root = Path(f"/proc/{process.pid}/root")
+        return [(root / name).stat().st_ino for name in ("snapshot/memory", "mount0.ext4")]
+
+    (data := tmp_path / "data").mkdir()
+    (data / "file").write_text("old")
+    (data / "link").symlink_to("/data/kept")
+    host, options = new_host(policy="unpinned"), {"image": small, "mounts": [f"{data}:/m"]}
+    with started(host, **options) as (first, one), started(host, **options) as (_, same):
+        (data / "file").write_text("new")
+        with started(host, **options) as (second, other):
+            assert [output(box, "cat /m/file /m/link") for box in (first, second)] == ["oldlower", "newlower"]
+            assert disks(one) == disks(same)
+            assert [a == b for a, b in zip(disks(one), disks(other), strict=True)] == [True, False]
+
+
+@pytest.mark.slow
+def test_the_most_mounts_fit_beside_a_disk(host, small, tmp_path):
+    for index in range(MAX_MOUNTS):
+        (tmp_path / str(index)).mkdir()
+        (tmp_path / f"{index}/file").write_text(str(index))
+    mounts = [f"{tmp_path}/{index}:/m{index}:{('ro', 'cow')[index % 2]}" for index in range(MAX_MOUNTS)]
+    with host.sandbox(image=small, mounts=mounts, disk="16MiB") as box:
+        assert output(box, "cat /m?/file") == "01234567"
+
+
+@pytest.mark.slow
+def test_a_server_hands_out_microvms_that_outlive_it(tmp_path):
+    with Server(tmp_path, {**SETTINGS, "isolation": "container"}) as server:
+        with server.connect() as host:
+            box = host.sandbox(isolation="firecracker", ttl=3000)
+            assert box.isolation == "firecracker"
+            assert "rdinit=/rollbox-agent" in output(box, "cat /proc/cmdline")
+            sleeper = output(box, f"{FOREVER} & echo $!")
+            [fork] = box.fork()
+            server.kill()
+            server.start()
+            for each in (box, fork):
+                output(host.attach(each.id), f"kill {sleeper}")

@@ -12,10 +12,11 @@ from rollbox.errors import Busy, Unsupported
 from rollbox.isolation import gaps
 from rollbox.isolation.backend import Shape
 from rollbox.isolation.container import ContainerBackend
-from rollbox.isolation.firecracker import api, cache, config
+from rollbox.isolation.firecracker import api, cache, config, guest_plans, mounts
 from rollbox.isolation.firecracker.jail import Seat, Stalled, Warden
 from rollbox.isolation.firecracker.launcher import Launcher, require_kvm
-from rollbox.isolation.firecracker.microvm import Chores, MicroVM, Origin
+from rollbox.isolation.firecracker.microvm import Chores, MicroVM
+from rollbox.isolation.firecracker.origin import Origin
 from rollbox.isolation.firecracker.templates import Templates
 from rollbox.machine.microvm_programs import CHECK, find_programs
 from rollbox.machine.topology import Topology
@@ -77,17 +78,24 @@ class FirecrackerBackend:
         seat = Seat(placement, exclusive, placement.node if len(self._nodes) > 1 else None, shape.cpus)
         if isinstance(shape.origin, Origin):
             return await self._restore(launcher, shape, seat, shape.origin)
-        template = await templates.get(shape, seat)
-        made = cache.identity(f"{template.snapshot.path}/{config.STATE}")
-        try:
-            return await self._restore(launcher, shape, seat, Origin(template.root, template.snapshot))
-        except (Stalled, api.Refused):
-            # It may be damaged in a way that its manifest cannot show. Another start may have remade it since.
-            with contextlib.suppress(FileNotFoundError):
-                if made == cache.identity(f"{template.snapshot.path}/{config.STATE}"):
-                    cache.condemn(template.snapshot)
-        template = await templates.get(shape, seat)
-        return await self._restore(launcher, shape, seat, Origin(template.root, template.snapshot))
+        with contextlib.ExitStack() as stack:
+            disks = await mounts.disks(launcher, shape.mounts, templates.prove, stack)
+            agent = bytes(guest_plans.agent(shape, self._settings.processes)) if disks else b""
+            template = await templates.get(shape, seat)
+            made = cache.identity(f"{template.snapshot.path}/{config.STATE}")
+            try:
+                return await self._restore(
+                    launcher, shape, seat, Origin(template.root, template.snapshot, disks, agent)
+                )
+            except (Stalled, api.Refused):
+                # It may be damaged in a way that its manifest cannot show. Another start may have remade it since.
+                with contextlib.suppress(FileNotFoundError):
+                    if made == cache.identity(f"{template.snapshot.path}/{config.STATE}"):
+                        cache.condemn(template.snapshot)
+            template = await templates.get(shape, seat)
+            return await self._restore(
+                launcher, shape, seat, Origin(template.root, template.snapshot, disks, agent)
+            )
 
     async def _restore(
         self, launcher: Launcher, shape: Shape, seat: Seat, origin: Origin

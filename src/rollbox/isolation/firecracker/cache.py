@@ -131,8 +131,9 @@ class Cache:
             undo.pop_all()
         return Folder(path, lambda: _close_lock(lock))
 
-    def evict(self) -> None:
-        """Removes the unused entries that are old, then the least recently used, down to the budget."""
+    def evict(self, outdated: str = "/") -> None:
+        """Removes the unused entries that are old or whose names start with `outdated`, then the least
+        recently used, down to the budget."""
         entries = []
         for name in os.listdir(self.folder):
             if name.endswith(".lock"):
@@ -141,7 +142,8 @@ class Cache:
                     entries.append((os.stat(f"{path}.lock").st_mtime, path, _size(path)))
         total = sum(size for *_, size in entries)
         for used, path, size in sorted(entries):
-            if size and total <= self._budget and time.time() - used < _UNUSED_SECONDS:
+            current = time.time() - used < _UNUSED_SECONDS and not os.path.basename(path).startswith(outdated)
+            if size and current and total <= self._budget:
                 continue
             with open(f"{path}.lock", "ab") as lock:
                 if _try_lock(lock.fileno(), fcntl.LOCK_EX) and os.fstat(lock.fileno()).st_nlink:

@@ -12,6 +12,8 @@ from rollbox.settings import Settings
 from rollbox.spec import KIB, MIB
 
 MAX_VCPUS = 32
+# Each is a device, and on x86-64 Firecracker has 19 interrupts for them all.
+MAX_MOUNTS = 8
 HUGE_PAGE = 2 * MIB
 TAP = "tap0"
 # Paths in the jail. A snapshot names them, so they are the same for every microVM.
@@ -45,6 +47,11 @@ class Hardware(Struct, frozen=True):
     huge_pages: bool
     has_root: bool = True
     disk: int | None = None
+    mounts: int = 0
+
+
+def mount_disk(index: int) -> str:
+    return f"/mount{index}.ext4"
 
 
 def warm_memory(preload: tuple[str, ...] | None, ceiling: int) -> int:
@@ -64,13 +71,20 @@ def hardware(shape: Shape, settings: Settings) -> Hardware:
     vcpus = math.ceil(shape.cpus)
     if vcpus > MAX_VCPUS:
         raise InvalidInput(f"cpus={shape.cpus:g} is too many for a microVM: give {MAX_VCPUS} or fewer")
-    if shape.mounts:
-        raise Unsupported(
-            "a microVM cannot share a directory with its host, so it takes no mounts=. "
-            "Fix: upload the files, put them in an image, or use isolation='container'"
+    if len(shape.mounts) > MAX_MOUNTS:
+        raise InvalidInput(
+            f"{len(shape.mounts)} mounts are too many for a microVM: give {MAX_MOUNTS} or fewer"
         )
+    for mount in shape.mounts:
+        if mount.mode == "cache":
+            raise Unsupported(
+                f"cannot mount {mount.source} as cache: a microVM can share no directory with its host. "
+                "Fix: mount it as ro or cow, or use isolation='container'"
+            )
     usable = shape.memory + warm_memory(shape.preload, settings.warm_memory)
-    return Hardware(vcpus, guest_memory(usable, vcpus), settings.huge_pages, disk=shape.disk)
+    return Hardware(
+        vcpus, guest_memory(usable, vcpus), settings.huge_pages, True, shape.disk, len(shape.mounts)
+    )
 
 
 def boot_arguments(architecture: str, extra: str = "") -> str:
@@ -118,9 +132,10 @@ def boot_requests(machine: Hardware, settings: Settings, architecture: str) -> l
         ),
     ]
     drives = [("root", ROOT_DISK)] * machine.has_root + [("disk", f"{OUT}/{DISK}")] * bool(machine.disk)
+    drives += [(f"mount{index}", mount_disk(index)) for index in range(machine.mounts)]
     for name, path in drives:
         drive = {"drive_id": name, "path_on_host": path, "is_root_device": False, "rate_limiter": disk}
-        requests.append((f"/drives/{name}", drive | {"is_read_only": name == "root"}))
+        requests.append((f"/drives/{name}", drive | {"is_read_only": name != "disk"}))
     # The balloon frees 4 KiB at a time, which a huge page cannot give.
     if not machine.huge_pages:
         requests.append(("/balloon", {"amount_mib": 0, "deflate_on_oom": True, "free_page_reporting": True}))

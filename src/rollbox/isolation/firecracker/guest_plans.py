@@ -7,15 +7,15 @@ is still the virtual machine.
 import math
 import os
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from rollbox.guest.binaries import python_main
 from rollbox.isolation import plan as steps
 from rollbox.isolation import rootfs, seccomp
 from rollbox.isolation.backend import Shape
-from rollbox.isolation.blueprint import SPARE_TASKS
+from rollbox.isolation.blueprint import SPARE_TASKS, mount_upper
 from rollbox.isolation.firecracker import config
-from rollbox.isolation.firecracker.init import AGENT_PORT
+from rollbox.isolation.firecracker.init import AGENT_PORT, STAND_IN_PORT
 from rollbox.isolation.plan import NO_SLOT, Plan
 from rollbox.isolation.policy import warm_parent_policy, workload_policy
 from rollbox.machine.ids import IDS
@@ -54,12 +54,18 @@ class Plans(Struct, frozen=True):
     stage: bytes
     warm: bytes | None
     agent: bytes
+    port: int
 
 
 def plans(shape: Shape, settings: Settings) -> Plans:
+    """Those that come before the snapshot. It serves any mounts, so an agent that has some starts after it,
+    and one without them stands in until then."""
     warm_memory = config.warm_memory(shape.preload, settings.warm_memory)
     warm = bytes(_warm(shape, warm_memory)) if warm_memory else None
-    return Plans(bytes(_stage(shape, settings.processes)), warm, bytes(_agent(shape, settings.processes)))
+    stage, port = bytes(_stage(shape, settings.processes)), AGENT_PORT
+    if shape.mounts:
+        shape, port = structs.replace(shape, mounts=(), disk=None, preload=None), STAND_IN_PORT
+    return Plans(stage, warm, bytes(agent(shape, settings.processes, port)), port)
 
 
 def freeze(frozen: bool) -> Plan:
@@ -102,22 +108,37 @@ def _all_cpus(shape: Shape) -> str:
     return f"0-{last}" if (last := math.ceil(shape.cpus) - 1) else "0"
 
 
-def _agent(shape: Shape, processes: int) -> Plan:
-    plan = Plan()
-    plan.listen(f"vsock:{AGENT_PORT}", _LISTENER)
+def _stage_mount(plan: Plan, shape: Shape, index: int, writes: str) -> int:
+    device, place = f"/dev/vd{chr(ord('b') + bool(shape.disk) + index)}", f"{rootfs.SCRATCH}/lower{index}"
+    plan.mkdir(place)
+    plan.mount(place, "ext4", steps.READ_ONLY | steps.NO_SUID | steps.NO_DEV, source=device)
+    view = f"{place}/{IMAGE}"
+    if shape.mounts[index].mode == "cow":
+        view = rootfs.mount_overlay(plan, mount_upper(index), [view], writes, steps.NO_SUID)
+    return plan.clone_tree(view)
+
+
+def agent(shape: Shape, processes: int, port: int = AGENT_PORT) -> Plan:
+    plan, writes = Plan(), rootfs.DISK if shape.disk else rootfs.SCRATCH
+    plan.listen(f"vsock:{port}", _LISTENER)
     join = plan.open(f"{_BOX}/cgroup.procs", os.O_WRONLY)
     oom_events, cgroup = plan.open(f"{_BOX}/memory.events", os.O_RDONLY), plan.open(_BOX, os.O_PATH)
     plan.unshare(steps.NEW_MOUNT)
     rootfs.mount_scratch(plan, shape.memory)
     scratch = plan.open(rootfs.SCRATCH, os.O_PATH)
     disk = plan.open(rootfs.DISK, os.O_PATH) if shape.disk else NO_SLOT
-    rootfs.mount_image(plan, LAYOUT, rootfs.DISK if shape.disk else rootfs.SCRATCH, sudo=shape.sudo)
+    rootfs.mount_image(plan, LAYOUT, writes, sudo=shape.sudo)
     rootfs.mount_system(plan, _all_cpus(shape), _all_cpus(shape))
     sysctls = rootfs.mount_proc(plan, shares_uid=True, is_real_root=True)
     # The kernel's own would be the same in a fork and its parent.
     plan.bind(_BOOT_ID, boot_id := f"{rootfs.ROOT}/proc/sys/kernel/random/boot_id")
     plan.set_mount(boot_id, steps.READ_ONLY)
+    trees = [(mount.target, _stage_mount(plan, shape, at, writes)) for at, mount in enumerate(shape.mounts)]
     _enter_root(plan)
+    # Only now, so that a link in the image cannot lead a target out of the root.
+    for target, tree in sorted(trees):
+        plan.make_path(target)
+        plan.attach(tree, target)
     if shape.root.workdir:
         plan.make_path(shape.root.workdir)
     plan.user_namespace(0, IDS, steps.NEW_IPC | steps.NEW_UTS)

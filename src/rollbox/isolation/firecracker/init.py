@@ -13,7 +13,7 @@ from rollbox.isolation.firecracker import api
 from rollbox.isolation.firecracker.jail import Jail
 from rollbox.isolation.plan import Plan
 
-PORT, AGENT_PORT = 1, 2
+PORT, AGENT_PORT, STAND_IN_PORT = 1, 2, 3
 LISTENING = b"rollbox-agent: listening"
 DONE = wire.HEADER.pack(0, wire.HELLO, 0)
 _RUN, _SPAWN, _REFRESH, _LINK, _EXPORT = range(5)

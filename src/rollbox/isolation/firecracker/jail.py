@@ -143,8 +143,9 @@ class Warden:
         plan.unshare(steps.NEW_MOUNT)
         trees = {inside: plan.clone_tree(source) for inside, source in {**shown, config.OUT: out}.items()}
         # With no links followed, a hostile Firecracker cannot lead the host to another socket.
-        size = os.path.getsize(programs.firecracker) + MIB
-        plan.mount(base, "tmpfs", steps.NO_SUID | _NO_SYMLINKS, f"mode=755,size={size},nr_inodes=64")
+        # On arm64 the jailer also copies some thirty files of /sys, each of which takes a page.
+        size = os.path.getsize(programs.firecracker) + 4 * MIB
+        plan.mount(base, "tmpfs", steps.NO_SUID | _NO_SYMLINKS, f"mode=755,size={size},nr_inodes=256")
         root = base
         for name in (os.path.basename(programs.firecracker), "vm", "root"):
             plan.mkdir(root := f"{root}/{name}")

@@ -16,6 +16,8 @@ from rollbox.isolation.firecracker.cache import Cache, identity, key_of
 from rollbox.isolation.firecracker.config import Hardware
 from rollbox.isolation.firecracker.guest_plans import WARM_LIBRARY
 from rollbox.isolation.firecracker.jail import Jail, Seat, Stalled, Warden
+from rollbox.isolation.firecracker.origin import Origin
+from rollbox.isolation.plan import NEW_PID
 from rollbox.machine.microvm_programs import CHECK
 from rollbox.settings import Settings
 from rollbox.spec import GIB, MIB, Placement
@@ -88,7 +90,11 @@ class Launcher:
             initrd = await self.cache.get(f"initrd-{self.initrd_key}", self._make_initrd)
             stack.callback(initrd.release)
             shown = {config.KERNEL: self.warden.programs.kernel, config.INITRD: f"{initrd.path}/initrd"}
-            shown |= {config.ROOT_DISK: root_disk} if root_disk else {}
+            if root_disk:
+                # It stands in for the mounts' disks, which the guest does not open before its snapshot.
+                shown |= dict.fromkeys(
+                    [config.ROOT_DISK, *map(config.mount_disk, range(machine.mounts))], root_disk
+                )
             jail = await self.warden.start(machine, seat, shown, out)
             stack.push_async_callback(jail.end)
             # The kernel sets up every page before it runs a program.
@@ -116,21 +122,22 @@ class Launcher:
             os.rmdir(out)
 
     async def restore(
-        self, machine: Hardware, seat: Seat, root_disk: str, snapshot: str, out: str, *, new_identity: bool
+        self, machine: Hardware, seat: Seat, origin: Origin, out: str, *, new_identity: bool
     ) -> tuple[Jail, socket.socket]:
         """Returns the guest with its clock set and its entropy fresh, and a channel to its agent."""
         async with contextlib.AsyncExitStack() as undo:
             with self._booking(machine, seat):
-                shown = {config.ROOT_DISK: root_disk, config.SNAPSHOT: snapshot}
-                jail = await self.warden.start(machine, seat, shown, out)
+                jail = await self.warden.start(machine, seat, origin.files(), out)
                 undo.push_async_callback(jail.end)
                 seconds = self.patience(machine) if machine.huge_pages else self.settings.boot_timeout
                 async with jail.within(seconds, "restore its snapshot"):
                     await jail.open()
-                    await self._load(jail, machine, seat, snapshot)
+                    await self._load(jail, machine, seat, origin.snapshot.path)
                     channels = []
 
                     async def connect() -> None:
+                        if origin.agent:
+                            await init.spawn(jail, origin.agent, NEW_PID)
                         channels.append(undo.enter_context(await jail.open_port(init.AGENT_PORT)))
 
                     await _together(init.refresh(jail, new_identity=new_identity), connect())

@@ -11,15 +11,16 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from rollbox.errors import Busy, Fault
 from rollbox.isolation.backend import Changes
-from rollbox.isolation.firecracker import config, files, guest_plans, init, root_disk
+from rollbox.isolation.firecracker import config, files, guest_plans, init
 from rollbox.isolation.firecracker.cache import Folder
 from rollbox.isolation.firecracker.config import Hardware
 from rollbox.isolation.firecracker.jail import Jail, Seat
 from rollbox.isolation.firecracker.launcher import Launcher
+from rollbox.isolation.firecracker.origin import Origin
 from rollbox.isolation.keeper import Death
 from rollbox.isolation.plan import Plan
 from rollbox.spec import Network, Usage
@@ -31,22 +32,6 @@ T = TypeVar("T")
 
 ASK_SECONDS, PATIENCE = 30.0, 60.0
 """A guest whose kernel hangs would otherwise hold a command that has no timeout for ever."""
-
-
-class Origin(Struct, frozen=True, eq=False):
-    """What a microVM is restored from."""
-
-    root: Folder
-    snapshot: Folder
-    online: bool = False
-    """Whether the guest's eth0 is up."""
-
-    def retain(self) -> "Origin":
-        return Origin(self.root.retain(), self.snapshot.retain(), self.online)
-
-    def release(self) -> None:
-        self.root.release()
-        self.snapshot.release()
 
 
 class Chores:
@@ -107,9 +92,8 @@ class MicroVM:
             return await self._restore(new_identity=True)
 
     async def _restore(self, *, new_identity: bool) -> socket.socket:
-        disk, snapshot = f"{self._origin.root.path}/{root_disk.FILE}", self._origin.snapshot.path
         jail, channel = await self._launcher.restore(
-            self._machine, self._seat, disk, snapshot, self._out, new_identity=new_identity
+            self._machine, self._seat, self._origin, self._out, new_identity=new_identity
         )
         self.jail = jail
         jail.death.add_done_callback(lambda death: self._end(death.result()) if self.jail is jail else None)
@@ -312,7 +296,7 @@ class MicroVM:
         self._tracked = not self._machine.huge_pages
         self._origin.snapshot.release()
         snapshot = Folder(folder, lambda: self._chores.in_thread(_remove, folder))
-        self._origin = Origin(self._origin.root, snapshot, self._online)
+        self._origin = Origin(self._origin.root, snapshot, self._origin.mounts, online=self._online)
 
     async def _resume(self, jail: Jail) -> None:
         async with jail.within(self._seconds, "resume"):

@@ -1,4 +1,4 @@
-"""Turns an image into one read-only ext4 disk, which all its microVMs share."""
+"""Turns an image or a directory into one read-only ext4 disk, which all its microVMs share."""
 
 import asyncio
 import contextlib
@@ -22,9 +22,11 @@ from rollbox.machine.ids import IDS
 from rollbox.spec import GIB
 
 FILE = "root.ext4"
-# The disk is sparse, so its size costs nothing and need not be measured first.
+# The disk is sparse, so its size costs nothing and need not be measured first. All have this one size,
+# so that a restored guest can be given another disk than the one that it booted with.
 MAX_SIZE, MAX_FILES = 128 * GIB, 4_000_000
 _PACKAGE_LISTS = ("/var/lib/dpkg/status", "/var/lib/rpm", "/var/lib/pacman/local", "/lib/apk/db/installed")
+_NO_SYMLINKS = 0x200000
 _DIRECTORY = Entry(stat.S_IFDIR | 0o755)
 _RUNTIME = dict.fromkeys(("/dev", "/proc", "/sys", "/etc"), _DIRECTORY) | NETWORK_FILES
 
@@ -62,12 +64,17 @@ def _show(plan: Plan, lowers: Sequence[str], target: str) -> None:
         plan.mount(target, "overlay", steps.READ_ONLY, options)
 
 
-def _plan(root: Root, host: HostImage | None, work: str, disk: str) -> Plan:
-    """Slots: the report and the output. It mounts the image as a container would, for mkfs to copy."""
-    plan, view, fixed = Plan(), f"{work}/top/{IMAGE}", f"{work}/fixed"
+def _make_view(plan: Plan, work: str) -> str:
     plan.unshare(steps.NEW_MOUNT)
     plan.mount(work, "tmpfs", 0, "mode=755")
-    plan.make_path(view)
+    plan.make_path(view := f"{work}/top/{IMAGE}")
+    return view
+
+
+def _plan(root: Root, host: HostImage | None, work: str) -> Plan:
+    """It mounts the image as a container would, for mkfs to copy."""
+    plan, fixed = Plan(), f"{work}/fixed"
+    view = _make_view(plan, work)
     if root.layers:
         plan.chdir(root.store)
     if host:
@@ -81,15 +88,27 @@ def _plan(root: Root, host: HostImage | None, work: str, disk: str) -> Plan:
         rootfs.write_entries(plan, fixed, _RUNTIME, 1)
         rootfs.write_entries(plan, defaults := f"{work}/defaults", {"/tmp": Entry(stat.S_IFDIR | 0o1777)}, 1)
         _show(plan, [fixed, *reversed(root.layers), defaults], view)
-    command = files.mkfs_command(disk, MAX_SIZE, "-N", str(MAX_FILES), "-d", f"{work}/top")
-    null = plan.open(os.devnull, os.O_RDONLY)
-    plan.exec(command[0], command, {}, [null, 1, 1, 0], report=3)
     return plan
 
 
 async def convert(warden: Warden, root: Root, host: HostImage | None, folder: str) -> None:
+    await _copy_view(warden, _plan(root, host, warden.folder), folder, "the image")
+
+
+async def convert_directory(warden: Warden, source: str, folder: str) -> None:
+    plan = Plan()
+    tree = plan.clone_tree(source, recursive=True)
+    # mkfs runs as root, and a sandbox that shares the directory could swap a file for a link meanwhile.
+    plan.set_mount(tree, steps.READ_ONLY | steps.NO_DEV | _NO_SYMLINKS)
+    plan.attach(tree, _make_view(plan, warden.folder))
+    await _copy_view(warden, plan, folder, source)
+
+
+async def _copy_view(warden: Warden, plan: Plan, folder: str, what: str) -> None:
+    """Slots: the report and the output."""
     open(disk := f"{folder}/{FILE}", "xb").close()
-    plan = _plan(root, host, warden.folder, disk)
+    command = files.mkfs_command(disk, MAX_SIZE, "-N", str(MAX_FILES), "-d", f"{warden.folder}/top")
+    plan.exec(command[0], command, {}, [plan.open(os.devnull, os.O_RDONLY), 1, 1, 0], report=3)
     keeper, (report, theirs) = warden.keeper(), packet_pair()
     with report, contextlib.closing(Console()) as output:
         with theirs, open(output.writer, "wb"):
@@ -102,5 +121,5 @@ async def convert(warden: Warden, root: Root, host: HostImage | None, folder: st
             raise
         if ending.wait_status != 0:
             raise Fault(
-                f"could not make the image into a disk in {folder}: {output.tail() or 'mkfs was killed'}"
+                f"could not make {what} into a disk in {folder}: {output.tail() or 'mkfs was killed'}"
             )

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from weakref import WeakValueDictionary
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from rollbox.errors import Fault
 from rollbox.guest import wire
@@ -24,6 +24,7 @@ from rollbox.isolation.firecracker.launcher import Launcher
 from rollbox.isolation.keeper import Death
 from rollbox.isolation.nursery import Once
 from rollbox.isolation.plan import Plan
+from rollbox.settings import Settings
 
 _IDLE_SECONDS = 120
 _IMPORT_SECONDS = 300
@@ -32,15 +33,14 @@ _CPU_FIELDS = (
     *("Features", "CPU implementer", "CPU architecture", "CPU variant", "CPU part", "CPU revision"),
 )
 
+_Key = tuple[Shape, int, int | None]
+"""A shape without its mounts, their number, and the node."""
+
 
 class Template(Struct):
     root: Folder
     snapshot: Folder
     last_used: float = 0.0
-
-    @property
-    def root_disk(self) -> str:
-        return f"{self.root.path}/{root_disk.FILE}"
 
 
 def cpu_model(cpuinfo: str) -> list[tuple[str, str]]:
@@ -55,7 +55,7 @@ class Templates:
         self._nodes = nodes
         self._once = Once()
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._ready: dict[tuple[Shape, int | None], Template] = {}
+        self._ready: dict[_Key, Template] = {}
 
     @functools.cached_property
     def _platform(self) -> str:
@@ -68,7 +68,7 @@ class Templates:
 
     async def get(self, shape: Shape, seat: Seat) -> Template:
         """The caller retains what it keeps before it next waits."""
-        key = shape, seat.node
+        key = structs.replace(shape, mounts=()), len(shape.mounts), seat.node
         if key in self._ready and not cache.is_intact(self._ready[key].snapshot.path):
             self._drop(key)
 
@@ -83,7 +83,7 @@ class Templates:
         self._ready[key].last_used = time.monotonic()
         return self._ready[key]
 
-    def _drop(self, key: tuple[Shape, int | None]) -> None:
+    def _drop(self, key: _Key) -> None:
         template = self._ready.pop(key)
         template.snapshot.release()
         template.root.release()
@@ -108,7 +108,7 @@ class Templates:
         found: tuple[HostImage, str] = await self._once.get("host", lambda: asyncio.to_thread(look))
         return found
 
-    async def _prove(self) -> None:
+    async def prove(self) -> None:
         """Comes before slow work and after a failed boot, so that a machine without KVM soon says so."""
         if not self._launcher.proven:
             await self._once.get("probe", self._launcher.probe)
@@ -117,7 +117,7 @@ class Templates:
         host, host_key = await self._host() if root.on_host else (None, None)
 
         async def make(folder: str) -> None:
-            await self._prove()
+            await self.prove()
             await root_disk.convert(self._launcher.warden, root, host, folder)
 
         return await self._launcher.cache.get(root_disk.key(root, host_key), make)
@@ -137,7 +137,7 @@ class Templates:
                 try:
                     await self._boot(shape, machine, plans, seat, disk, folder)
                 except (Stalled, api.Refused):
-                    await self._prove()
+                    await self.prove()
                     raise
 
             # A file's pages are cached on one node, so each node has a copy, and only the first is booted.
@@ -177,25 +177,28 @@ class Templates:
         if machine.disk:
             await asyncio.to_thread(files.make_disk, f"{folder}/{config.DISK}", machine.disk)
         async with launcher.booted(machine, seat, disk, folder) as jail:
-            async with jail.within(launcher.settings.boot_timeout, "mount its image"):
-                (stage := Plan()).extend(plans.stage)
-                await init.run(jail, stage)
-            if plans.warm:
-                try:
-                    async with jail.within(
-                        launcher.settings.boot_timeout + _IMPORT_SECONDS, "preload modules"
-                    ):
-                        await init.spawn(jail, plans.warm)
-                except init.ChildEnded as ended:
-                    memory = config.warm_memory(shape.preload, launcher.settings.warm_memory)
-                    raise warm.explain(Death(ended.wait_status), ended.output, memory) from None
-            async with jail.within(launcher.settings.boot_timeout, "start its agent"):
-                await init.spawn(jail, plans.agent, steps.NEW_PID)
-            await _rehearse(jail, shape, launcher.settings.boot_timeout)
+            await set_up(jail, shape, plans, launcher.settings)
+            await _rehearse(jail, shape, plans.port, launcher.settings.boot_timeout)
             await launcher.save(jail, machine, whole=False)
 
 
-async def _rehearse(jail: Jail, shape: Shape, seconds: float) -> None:
+async def set_up(jail: Jail, shape: Shape, plans: guest_plans.Plans, settings: Settings) -> None:
+    """Takes a guest from its first process to a listening agent."""
+    async with jail.within(settings.boot_timeout, "mount its image"):
+        (stage := Plan()).extend(plans.stage)
+        await init.run(jail, stage)
+    if plans.warm:
+        try:
+            async with jail.within(settings.boot_timeout + _IMPORT_SECONDS, "preload modules"):
+                await init.spawn(jail, plans.warm)
+        except init.ChildEnded as ended:
+            memory = config.warm_memory(shape.preload, settings.warm_memory)
+            raise warm.explain(Death(ended.wait_status), ended.output, memory) from None
+    async with jail.within(settings.boot_timeout, "start its agent"):
+        await init.spawn(jail, plans.agent, steps.NEW_PID)
+
+
+async def _rehearse(jail: Jail, shape: Shape, port: int, seconds: float) -> None:
     """Reads in the shell and Python, where the image has them, so that clones share those pages."""
     environment = steps.pack_strings(f"{name}={value}" for name, value in shape.root.env if name == "PATH")
     arguments = steps.pack_strings(["/bin/sh", "-c", "python3 -ISB -c pass"])
@@ -203,7 +206,7 @@ async def _rehearse(jail: Jail, shape: Shape, seconds: float) -> None:
     guest: Guest = Guest(lambda error: guest.close(error or Fault("the microVM's agent hung up")))
     try:
         async with jail.within(seconds, "run a command"):
-            await guest.attach(await jail.open_port(init.AGENT_PORT))
+            await guest.attach(await jail.open_port(port))
             await guest.start(command).wait()
     finally:
         guest.detach()
