@@ -10,6 +10,7 @@ struct sandbox {
     int cgroup_dir; /* cgroup v2: commands are born in it. */
     int cgroups[MAX_CGROUPS]; /* Files that a process writes itself into. */
     size_t cgroup_count;
+    int overflow; /* Joined in their place by a command that finds the sandbox crowded. Only a microVM has it. */
     int scratch, disk; /* The directories that hold the sandbox's writes, in memory and on disk. */
     struct bytes policy;
     uint64_t max_tasks;

@@ -141,13 +141,16 @@ static pid_t fork_into_cgroup(void) {
     return sandbox.cgroup_dir < 0 ? -1 : syscall(SYS_clone3, &arguments, sizeof arguments);
 }
 
+/* A sandbox with an overflow has one cgroup. */
+static const int *cgroups_for(struct mark mark) { return mark.overflows ? &sandbox.overflow : sandbox.cgroups; }
+
 /* In the child, `failed` says what went wrong on its way into the sandbox's cgroups, if anything did. */
-static pid_t fork_apart(const char **failed) {
+static pid_t fork_apart(struct mark mark, const char **failed) {
     /* A cgroup that is full refuses a birth, but not a process that joins it. */
-    pid_t pid = fork_into_cgroup();
+    pid_t pid = mark.overflows ? -1 : fork_into_cgroup();
     size_t to_join = pid < 0 ? sandbox.cgroup_count : 0;
     if (pid < 0) pid = syscall(SYS_clone, SIGCHLD, NULL, NULL, NULL, NULL);
-    if (pid == 0 && !(*failed = join_cgroups(sandbox.cgroups, to_join))) *failed = stand_apart();
+    if (pid == 0 && !(*failed = join_cgroups(cgroups_for(mark), to_join))) *failed = stand_apart();
     return pid;
 }
 
@@ -176,7 +179,7 @@ void prepare_spare(struct bytes paths) {
     if (spare.mark.tag || any_process() || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0) return;
     const char *failed;
     spare.mark = next_mark();
-    pid_t pid = fork_apart(&failed);
+    pid_t pid = fork_apart(spare.mark, &failed);
     if (pid == 0) run_spare(ends[1], paths, failed);
     close(ends[1]);
     if (pid < 0) close(ends[0]);
@@ -215,7 +218,7 @@ static const char *fork_here(struct job *job, const struct command *command, str
     if (use_spare(job, body, fds)) return NULL;
     const char *failed;
     struct mark mark = mark_job(job);
-    pid_t pid = fork_apart(&failed);
+    pid_t pid = fork_apart(mark, &failed);
     if (pid == 0) run_child(command, mark, fds, failed);
     if (pid < 0) return "fork";
     job->pid = pid;
@@ -235,7 +238,7 @@ static const char *fork_warm(const struct command *command, struct bytes body, s
     struct iovec parts[] = {{&order, sizeof order}, {(void *)sandbox.policy.data, sandbox.policy.size},
                             {(void *)body.data, body.size}};
     if ((fds[WARM_ORDER] = make_file(parts, COUNT(parts))) < 0) return "store the source";
-    memcpy(fds + WARM_CGROUPS, sandbox.cgroups, sizeof sandbox.cgroups);
+    memcpy(fds + WARM_CGROUPS, cgroups_for(mark), sandbox.cgroup_count * sizeof(int));
     return send_fds(sandbox.warm, (struct bytes){"", 1}, fds, WARM_CGROUPS + sandbox.cgroup_count) < 0
                ? "reach the warm interpreter"
                : NULL;

@@ -13,7 +13,7 @@
 /* With no plan to confine them, commands keep the agent's privileges: the machine around it is the boundary. */
 static _Noreturn void serve_alone(const char *address) {
     struct sandbox sandbox = {.connection = -1, .listener = listen_at(address), .warm = -1, .oom_events = -1,
-                              .cgroup_dir = -1, .scratch = -1, .disk = -1, .max_tasks = 1 << 20};
+                              .cgroup_dir = -1, .overflow = -1, .scratch = -1, .disk = -1, .max_tasks = 1 << 20};
     if (sandbox.listener < 0) die(address);
     serve(&sandbox);
 }

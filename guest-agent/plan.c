@@ -185,8 +185,8 @@ STEP(attend) { return attend(TEXT(0), FD(0), step->plan->slots[0]); }
 STEP(agent) {
     struct sandbox sandbox = {.policy = step->s[1], .max_tasks = step->n[0], .watched_memory = step->n[1],
                               .watched_disk = step->n[2]};
-    int fds[7 + MAX_CGROUPS];
-    if (get_fds(step->plan, step->s[2], fds, 7) != 7) return errno = EINVAL, -1;
+    int fds[8 + MAX_CGROUPS] = {[7] = -1};
+    if (get_fds(step->plan, step->s[2], fds, 8) < 7) return errno = EINVAL, -1;
     sandbox.connection = fds[0];
     sandbox.listener = fds[1];
     sandbox.warm = fds[2];
@@ -194,9 +194,10 @@ STEP(agent) {
     sandbox.cgroup_dir = fds[4];
     sandbox.scratch = fds[5];
     sandbox.disk = fds[6];
+    sandbox.overflow = fds[7];
     sandbox.cgroup_count = get_fds(step->plan, step->s[3], sandbox.cgroups, MAX_CGROUPS);
-    memcpy(fds + 7, sandbox.cgroups, sizeof sandbox.cgroups);
-    if (close_others(fds, 7 + sandbox.cgroup_count) < 0) return -1;
+    memcpy(fds + 8, sandbox.cgroups, sizeof sandbox.cgroups);
+    if (close_others(fds, 8 + sandbox.cgroup_count) < 0) return -1;
     serve(&sandbox);
 }
 

@@ -104,7 +104,8 @@ struct mark next_mark(void) {
     if (any_process()) each_process(count_tasks, &tasks);
     if (tasks > most / 2) most = (tasks > most ? tasks : most) + HEADROOM;
     if (most > sandbox.max_tasks + SPARE_TASKS) most = sandbox.max_tasks + SPARE_TASKS;
-    return (struct mark){--last_tag, most};
+    /* The rlimit does not hold a kernel's own root, so a microVM keeps the headroom in a cgroup. */
+    return (struct mark){--last_tag, most, sandbox.overflow >= 0 && tasks + HEADROOM > sandbox.max_tasks && tasks};
 }
 
 bool belongs(pid_t pid, const struct job *job) {

@@ -19,6 +19,7 @@ struct command {
 /* What the agent decides for each command. */
 struct mark {
     uint64_t tag, max_tasks;
+    uint64_t overflows;
 };
 
 /* What a child or a warm parent tells the agent, over a pipe that the workload never holds. */

@@ -26,6 +26,8 @@ IMAGE = "image"
 WARM_LIBRARY = "warm.so"
 _CGROUPS, _BOOT_ID, _ROOT_DISK = "/cgroup", "/boot_id", f"{rootfs.STAGE}/lower"
 _BOX, _WARM = f"{_CGROUPS}/box", f"{_CGROUPS}/warm"
+# The sandbox's root is the guest's, whom no rlimit holds. So a command beside a fork bomb gets another cgroup.
+_COMMANDS, _OVERFLOW = f"{_BOX}/commands", f"{_BOX}/overflow"
 LAYOUT = rootfs.Layout((rootfs.Overlay((f"{_ROOT_DISK}/{IMAGE}",), (("", "/"),)),))
 # The slots that boot.c gives a child, and one of ours.
 _REPORT, _NO_INPUT, _OUTPUT, _WARM_REQUESTS, _WARM_CALLER, _LISTENER = range(6)
@@ -86,7 +88,10 @@ def _stage(shape: Shape, processes: int) -> Plan:
     plan.write(f"{_CGROUPS}/cgroup.subtree_control", "+cpu +memory +pids")
     plan.mkdir(_BOX)
     plan.write(f"{_BOX}/memory.max", str(shape.memory))
-    plan.write(f"{_BOX}/pids.max", str(processes + SPARE_TASKS))
+    plan.write(f"{_BOX}/cgroup.subtree_control", "+pids")
+    for path, tasks in ((_COMMANDS, processes), (_OVERFLOW, SPARE_TASKS)):
+        plan.mkdir(path)
+        plan.write(f"{path}/pids.max", str(tasks))
     plan.mount(rootfs.STAGE, "tmpfs", steps.NO_DEV, "mode=755")
     for path in (rootfs.SCRATCH, rootfs.DISK, _ROOT_DISK):
         plan.mkdir(path)
@@ -121,8 +126,8 @@ def _stage_mount(plan: Plan, shape: Shape, index: int, writes: str) -> int:
 def agent(shape: Shape, processes: int, port: int = AGENT_PORT) -> Plan:
     plan, writes = Plan(), rootfs.DISK if shape.disk else rootfs.SCRATCH
     plan.listen(f"vsock:{port}", _LISTENER)
-    join = plan.open(f"{_BOX}/cgroup.procs", os.O_WRONLY)
-    oom_events, cgroup = plan.open(f"{_BOX}/memory.events", os.O_RDONLY), plan.open(_BOX, os.O_PATH)
+    join, overflow = (plan.open(f"{path}/cgroup.procs", os.O_WRONLY) for path in (_COMMANDS, _OVERFLOW))
+    oom_events, cgroup = plan.open(f"{_BOX}/memory.events", os.O_RDONLY), plan.open(_COMMANDS, os.O_PATH)
     plan.unshare(steps.NEW_MOUNT)
     rootfs.mount_scratch(plan, shape.memory)
     scratch = plan.open(rootfs.SCRATCH, os.O_PATH)
@@ -150,9 +155,8 @@ def agent(shape: Shape, processes: int, port: int = AGENT_PORT) -> Plan:
         sudo=shape.sudo, writes_to_host=False, node=None, watched_memory=0, watched_disk=0, seccomp=b""
     )
     warm = NO_SLOT if shape.preload is None else _WARM_CALLER
-    plan.agent(
-        policy, (NO_SLOT, _LISTENER, warm, oom_events, cgroup, scratch, disk), [join], (processes, 0, 0)
-    )
+    fds = NO_SLOT, _LISTENER, warm, oom_events, cgroup, scratch, disk, overflow
+    plan.agent(policy, fds, [join], (processes, 0, 0))
     return plan
 
 
