@@ -1,6 +1,7 @@
 """Warm pools: sandboxes that were started ahead of need, and that nothing has used."""
 
 import asyncio
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from rollbox.isolation.backend import Shape
 
 _IDLE_SECONDS, _EMPTY_SECONDS = 60.0, 2.0
 # A start competes for the CPU with the first command of the sandbox that was just taken. So it waits this long,
-# unless requests come faster than that.
-_REFILL_DELAY = 0.01
+# unless requests come faster than that. A microVM's start and first command both take longer, so there it
+# waits for half of the quickest start.
+_REFILL_DELAY, _LONGEST_DELAY = 0.01, 0.5
 _MAX_SHAPES = 1024
 _MAX_STARTING = 4
 
@@ -25,7 +27,7 @@ class _Pool:
         self.requests = 0
         self.pinned: int | None = None
         self.failed = self.hurried = False
-        self.last_used = self.last_taken = 0.0
+        self.last_used = self.last_taken = self.quickest_start = 0.0
 
 
 class Pools:
@@ -67,7 +69,8 @@ class Pools:
         """A sandbox that is ready or on its way."""
         pool = self._touch(shape)
         pool.requests += 1
-        pool.hurried, pool.last_taken = pool.last_used - pool.last_taken < _REFILL_DELAY, pool.last_used
+        delay = min(max(pool.quickest_start / 2, _REFILL_DELAY), _LONGEST_DELAY)
+        pool.hurried, pool.last_taken = pool.last_used - pool.last_taken < delay, pool.last_used
         launch = None
         while pool.launches and not launch:
             launch = self._pop(pool)
@@ -79,7 +82,7 @@ class Pools:
             if shape in self._timers:
                 self._timers[shape].cancel()
             self._timers[shape] = asyncio.get_running_loop().call_later(
-                0 if at_once else _REFILL_DELAY, self._refill_now, shape
+                0 if at_once else delay, self._refill_now, shape
             )
         return launch
 
@@ -111,11 +114,13 @@ class Pools:
             self._count += 1
             self._starting += 1
             pool.launches.append(launch)
-            launch.add_done_callback(lambda done: self._launched(shape, done))
+            launch.add_done_callback(functools.partial(self._launched, shape, time.monotonic()))
 
-    def _launched(self, shape: Shape, launch: Launch) -> None:
+    def _launched(self, shape: Shape, began: float, launch: Launch) -> None:
         self._starting -= 1
-        pool = self._pools.get(shape)
+        pool, took = self._pools.get(shape), time.monotonic() - began
+        if pool and shape.isolation == "firecracker":
+            pool.quickest_start = min(pool.quickest_start or took, took)
         if pool and (launch.cancelled() or launch.exception()):
             pool.failed = True  # The next request starts one itself, and hears the cause.
             if launch in pool.launches:
