@@ -22,14 +22,15 @@ def furnish(folder: str, like: MicroVM) -> None:
     os.link(origin.root.path + config.ROOT_DISK, folder + config.ROOT_DISK)
     for name in (config.STATE, config.MEMORY):
         os.link(f"{origin.snapshot.path}/{name}", f"{folder}{config.SNAPSHOT}/{name}")
-    shutil.copy(like._launcher.warden.programs.firecracker, f"{folder}/firecracker")
 
 
-async def restore(folder: str, machine: config.Hardware) -> float:
+async def restore(folder: str, like: MicroVM) -> float:
     """Seconds from starting the process to the agent's greeting."""
-    for name in ("/api.sock", config.VSOCK):
+    for name in ("/api.sock", config.VSOCK, "/firecracker"):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(folder + name)
+    # A new copy, as in a jail. An emulator keeps what it has translated of a file's pages, which metal does not.
+    shutil.copy(like._launcher.warden.programs.firecracker, f"{folder}/firecracker")
     command = ["unshare", "--net", f"--root={folder}", "/firecracker", "--api-sock", "/api.sock"]
     started = time.perf_counter()
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
@@ -40,9 +41,9 @@ async def restore(folder: str, machine: config.Hardware) -> float:
                 try:
                     connection = api.dial(f"{folder}/api.sock")
                 except (FileNotFoundError, ConnectionRefusedError):
-                    await asyncio.sleep((time.perf_counter() - started) / 16)
+                    await asyncio.sleep((time.perf_counter() - started) / 8)
             with connection:
-                await api.call(connection, "PUT", *config.load_request(machine, ""))
+                await api.call(connection, "PUT", *config.load_request(like._machine, ""))
             with await api.open_port(folder + config.VSOCK, init.AGENT_PORT) as channel:
                 await api.receive(channel, wire.HEADER.size)
             return time.perf_counter() - started

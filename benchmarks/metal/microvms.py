@@ -1,20 +1,21 @@
 """Starts, answers and memory. Each pair takes turns, and the medians are compared."""
 
 import asyncio
+import os
 import statistics
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
-from msgspec import structs
-
 from benchmarks.measure import Row, duration
 from benchmarks.metal import bare
 from rollbox import aio
 from rollbox.guest import wire
+from rollbox.isolation.firecracker import api, config, guest_plans, templates
+from rollbox.isolation.firecracker.warden import Warden
 from rollbox.spec import MIB
-from tests.firecracker.support import firecrackers, private_memory
+from tests.firecracker.support import private_memory
 
 CLONES = 20
 _SHAPE = {"isolation": "firecracker", "memory": "128MiB"}
@@ -41,60 +42,78 @@ async def _ask(box: aio.Sandbox) -> None:
     await box._handle.guest.start(wire.Command(wire.JOB_RESUME)).wait()
 
 
+async def _stocked(warden: Warden) -> None:
+    """Waits for the empty jails that follow a start, so that no other block pays for them."""
+    if warden._restocking:
+        await asyncio.shield(warden._restocking)
+
+
 async def _starts(host: aio.Host, rounds: int) -> AsyncIterator[Row]:
     async with await host.sandbox(**_SHAPE) as first:
-        vm = first._handle.cell
-        launcher, machine = vm._launcher, structs.replace(vm._machine, has_root=False)
+        vm, shape = first._handle.cell, first._handle.shape
+        launcher, warden = vm._launcher, vm._launcher.warden
+        plans, disk = guest_plans.plans(shape, launcher.settings), vm._origin.files()[config.ROOT_DISK]
 
-        async def create() -> float:
+        async def timed_start(start: Awaitable[Any]) -> float:
             started = time.perf_counter()
-            async with await host.sandbox(**_SHAPE):
-                return time.perf_counter() - started
+            made = await start
+            seconds = time.perf_counter() - started
+            await (made[0] if isinstance(made, list) else made).close()
+            await _stocked(warden)
+            return seconds
+
+        def create() -> Awaitable[float]:
+            return timed_start(host.sandbox(**_SHAPE))
+
+        async def unprepared() -> float:
+            while warden.spares:
+                await warden.spares.pop().end()
+            await asyncio.sleep(_SETTLE)
+            return await create()
 
         async def boot() -> float:
-            """Only as far as the guest's first process, before it mounts an image or starts the agent."""
+            """To the agent's greeting, as the others are."""
             started = time.perf_counter()
-            async with launcher.booted(machine, vm._seat, None, launcher.warden.new_folder("boot")):
-                return time.perf_counter() - started
-
-        async def fork() -> float:
-            started = time.perf_counter()
-            async with (await first.fork())[0]:
+            async with launcher.booted(vm._machine, vm._seat, disk, warden.new_folder("boot")) as jail:
+                await templates.set_up(jail, shape, plans, launcher.settings)
+                with await jail.open_port(plans.port) as channel:
+                    await api.receive(channel, wire.HEADER.size)
                 return time.perf_counter() - started
 
         # The first start on each node copies the snapshot.
         await create()
         with tempfile.TemporaryDirectory(dir=launcher.cache.folder) as folder:
             bare.furnish(folder, vm)
-            pair = {"create": create, "bare": lambda: bare.restore(folder, vm._machine)}
-            took = await _interleave(pair, 3 * rounds)
-        took |= await _interleave({"boot": boot, "fork": fork}, max(rounds // 2, 3))
-    ours = duration(took["create"])
-    yield Row(
-        "Create, against a cold boot", ours, duration(took["boot"]), took["boot"] / took["create"], least=10
-    )
-    yield Row(
-        "Create, against a bare restore",
-        ours,
-        duration(took["bare"]),
-        took["create"] / took["bare"],
-        most=1.2,
-    )
-    yield Row("Live fork, against a create", duration(took["fork"]), ours, took["fork"] / took["create"])
+            blocks = {"create": create, "bare": lambda: bare.restore(folder, vm), "unprepared": unprepared}
+            took = await _interleave(blocks, 2 * rounds + 1)
+        blocks = {"boot": boot, "fork": lambda: timed_start(first.fork())}
+        took |= await _interleave(blocks, max(rounds // 2, 3))
+
+    def row(work: str, ours: str, peer: str, **target: Any) -> Row:
+        ratio = took[peer] / took[ours] if "least" in target else took[ours] / took[peer]
+        return Row(work, duration(took[ours]), duration(took[peer]), ratio, **target)
+
+    yield row("Create, against a cold boot", "create", "boot", least=10)
+    yield row("Create, against a bare restore", "create", "bare", most=1.2)
+    yield row("The same with no empty jail waiting", "unprepared", "bare")
+    yield row("Live fork, against a create", "fork", "create")
 
 
 async def _pooled(host: aio.Host, rounds: int) -> AsyncIterator[Row]:
     async def first_use(use: Callable[[aio.Sandbox], Awaitable[Any]]) -> float:
-        await host.prewarm(1, **_SHAPE)
-        await asyncio.sleep(_SETTLE)
         started = time.perf_counter()
         async with await host.sandbox(**_SHAPE) as box:
             await use(box)
             seconds = time.perf_counter() - started
-        await host.prewarm(1, **_SHAPE)
+        await fill()
         return seconds
 
+    async def fill() -> None:
+        await host.prewarm(1, **_SHAPE)
+        await _stocked(idle._handle.cell._launcher.warden)
+
     async with await host.sandbox(**_SHAPE) as idle:
+        await fill()
         blocks = {
             "trip": lambda: _timed(_ask(idle)),
             "answer": lambda: first_use(_ask),
@@ -115,18 +134,25 @@ async def _pooled(host: aio.Host, rounds: int) -> AsyncIterator[Row]:
 
 
 async def _memory(host: aio.Host) -> AsyncIterator[Row]:
-    before = firecrackers()
     boxes = [await host.sandbox(**_SHAPE) for _ in range(CLONES)]
     await asyncio.sleep(5)
-    private = statistics.mean(private_memory(task.pid) for task in firecrackers() - before) / MIB
-    charged = statistics.median([(await box.usage()).memory for box in boxes]) / MIB
+    pids = [box._handle.cell.jail.pid for box in boxes]
+    private, program = (
+        statistics.mean(map(private_memory, pids)) / MIB,
+        os.path.getsize(f"/proc/{pids[0]}/exe"),
+    )
+    charged = (statistics.median([(await box.usage()).memory for box in boxes]) + program) / MIB
     await asyncio.gather(*(box.close() for box in boxes))
     yield Row(f"Private memory of an idle 128 MiB clone, mean of {CLONES}", "", "", private, " MiB", most=10)
-    yield Row("All that its cgroup is charged, the host kernel's included, median", "", "", charged, " MiB")
+    yield Row(
+        "Its cgroup's charge, the host kernel's included, and its jail, median", "", "", charged, " MiB"
+    )
 
 
 async def measure(settings: Mapping[str, Any], rounds: int) -> AsyncIterator[Row]:
-    async with aio.connect(settings={**settings, "pool": 0, "huge_pages": False}) as host:
+    async with aio.connect(settings={**settings, "pool": 2, "huge_pages": False}) as host:
+        # So every create is a restore, as it is for a fork or a sandbox with reserved cores, mounts or a disk.
+        await host.prewarm(0, **_SHAPE)
         for rows in (_starts(host, rounds), _pooled(host, rounds), _memory(host)):
             async for row in rows:
                 yield row

@@ -65,7 +65,7 @@ def container_only():
 @pytest.fixture
 def no_microvm():
     if hosts.ISOLATION == "firecracker":
-        pytest.skip("a microVM has no mounts, and its forks are live")
+        pytest.skip("a microVM's fork is a snapshot, which carries processes and stores no image")
 
 
 @pytest.fixture

@@ -117,7 +117,7 @@ def test_a_fork_of_an_image_keeps_its_deletions(host, load):
 
 
 @pytest.mark.parametrize("disk", [None, "16MiB"])
-def test_a_fork_has_the_mounts_and_a_checkpoint_does_not(host, tmp_path, no_microvm, disk):
+def test_a_fork_has_the_mounts_and_a_checkpoint_does_not(host, tmp_path, disk):
     (data := tmp_path / "data").mkdir()
     (data / "gone").touch()
     (data / "kept").write_text("1")

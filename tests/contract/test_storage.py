@@ -5,11 +5,12 @@ import os
 import pytest
 
 import rollbox
+from tests.contract.hosts import ISOLATION
 from tests.support.workloads import exists, output
 
 
 @pytest.fixture
-def data(tmp_path, no_microvm):
+def data(tmp_path):
     (folder := tmp_path / "odd, name").mkdir()
     (folder / "sub").mkdir()
     (folder / "sub/file").write_text("original")
@@ -38,6 +39,10 @@ def test_a_copy_on_write_mount_changes_for_one_sandbox(host, data, disk):
 
 
 def test_a_cache_is_shared_and_outlasts_its_sandboxes(host, data):
+    if ISOLATION == "firecracker":
+        with pytest.raises(rollbox.Unsupported, match=r"as cache: .*Fix: "):
+            host.sandbox(mounts=[f"{data}:/cache:cache"])
+        return
     with (
         host.sandbox(mounts=[f"{data}:/cache:cache"]) as box,
         host.sandbox(mounts=[f"{data}:/c:cache"]) as other,

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+import rollbox
 from rollbox.images.host import HostImage
-from rollbox.isolation.firecracker import cache, files, root_disk
+from rollbox.isolation.firecracker import cache, files, mounts, root_disk
 from rollbox.isolation.firecracker.templates import Templates
 from rollbox.machine.microvm_programs import Programs
+from tests.support.timing import eventually
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="the cache gives its files to root")
 
@@ -45,6 +47,40 @@ async def test_only_what_nobody_uses_is_evicted(tmp_path):
     held.release()
     store.evict()
     assert os.listdir(store.folder) == []
+
+
+@as_root
+async def test_an_outdated_entry_goes_within_the_budget_unless_it_is_used(tmp_path):
+    store, names = cache.Cache(str(tmp_path), 1 << 30), ("mount-a-1", "mount-a-2", "mount-b-1")
+    held, *idle = [await store.get(name, Maker()) for name in names]
+    for folder in idle:
+        folder.release()
+    store.evict("mount-a-")
+    assert [store.has(name) for name in names] == [True, False, True]
+    held.release()
+
+
+def test_a_mounts_fingerprint_notices_any_change_and_follows_no_link(tmp_path, monkeypatch):
+    (deep := tmp_path / "source/a/b").mkdir(parents=True)
+    (file := deep / os.fsdecode(b"odd \xff")).write_text("1")
+    (deep / "link").symlink_to(tmp_path)
+    source = str(tmp_path / "source")
+    first, before = mounts.fingerprint(source), file.stat()
+    (tmp_path / "outside").touch()
+    assert mounts.fingerprint(source) == first
+
+    def edit_in_secret():
+        file.write_text("2")
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return file.stat().st_ctime_ns != before.st_ctime_ns
+
+    eventually(edit_in_secret)
+    second = mounts.fingerprint(source)
+    file.unlink()
+    assert len({first, second, mounts.fingerprint(source)}) == 3
+    monkeypatch.setattr(root_disk, "MAX_FILES", 3)
+    with pytest.raises(rollbox.InvalidInput, match=r"cannot mount .* or 3 files"):
+        mounts.fingerprint(source)
 
 
 async def test_a_failure_leaves_no_entry(tmp_path):

@@ -108,14 +108,13 @@ def test_the_most_mounts_fit_beside_a_disk(host, small, tmp_path):
 
 @pytest.mark.slow
 def test_a_server_hands_out_microvms_that_outlive_it(tmp_path):
-    with Server(tmp_path, {**SETTINGS, "isolation": "container"}) as server:
-        with server.connect() as host:
-            box = host.sandbox(isolation="firecracker", ttl=3000)
-            assert box.isolation == "firecracker"
-            assert "rdinit=/rollbox-agent" in output(box, "cat /proc/cmdline")
-            sleeper = output(box, f"{FOREVER} & echo $!")
-            [fork] = box.fork()
-            server.kill()
-            server.start()
-            for each in (box, fork):
-                output(host.attach(each.id), f"kill {sleeper}")
+    with Server(tmp_path, {**SETTINGS, "isolation": "container"}) as server, server.connect() as host:
+        box = host.sandbox(isolation="firecracker", ttl=3000)
+        assert box.isolation == "firecracker"
+        assert "rdinit=/rollbox-agent" in output(box, "cat /proc/cmdline")
+        sleeper = output(box, f"{FOREVER} & echo $!")
+        [fork] = box.fork()
+        server.kill()
+        server.start()
+        for each in (box, fork):
+            output(host.attach(each.id), f"kill {sleeper}")

@@ -100,15 +100,23 @@ async def test_a_guest_that_panics_raises_with_its_console(footprint):
 
 
 @pytest.mark.slow
-def test_a_full_disk_fails_a_fork_and_spares_its_parent(new_host, small, footprint):
+@pytest.mark.parametrize("room", ["none", "for-the-base"])
+def test_a_full_disk_fails_a_fork_and_spares_its_parent(new_host, small, footprint, room):
     (disk := footprint.folder / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4M", "none", disk], check=True)
     try:
-        with new_host() as host, host.sandbox(image=small) as box:
+        with new_host() as host, started(host, image=small) as (box, process):
             box.write("kept", "kept")
+            if room == "for-the-base":
+                # The copy of its snapshot fits, and it is Firecracker that finds the disk full.
+                base = os.stat(f"/proc/{process.pid}/root/snapshot/memory").st_blocks * 512
+                subprocess.run(["mount", "-o", f"remount,size={base + (1 << 20)}", disk], check=True)
+                output(box, "dd if=/dev/zero of=large bs=1M count=40")
             with pytest.raises(rollbox.Busy, match="no room for a snapshot"):
                 box.fork()
             assert output(box, "cat kept") == "kept"
             assert not list(disk.glob("*/vm*/*"))
+            subprocess.run(["mount", "-o", "remount,size=512M", disk], check=True)
+            assert output(box.fork()[0], "cat kept") == "kept"
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)

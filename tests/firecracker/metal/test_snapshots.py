@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import rollbox
-from tests.firecracker.support import firecrackers, private_memory, started
+from tests.firecracker.support import firecrackers, guest_pages, private_memory, started, threads
 from tests.support.timing import eventually, scaled
 from tests.support.workloads import output
 
@@ -61,6 +61,31 @@ def test_pooled_clones_share_one_snapshot_and_no_identity(new_host):
     assert len({os.stat(f"/proc/{task.pid}/root/snapshot/memory").st_ino for task in ready}) == 1
     assert all(private_memory(task.pid) < 24 << 20 for task in ready)
     assert_fresh([host.sandbox(), host.sandbox()])
+
+
+@pytest.mark.slow
+def test_an_empty_jail_waits_for_the_next_start_and_may_be_lost(new_host, small):
+    host, before = new_host(pool=1), firecrackers()
+
+    def start_and_wait_for_a_spare():
+        with host.sandbox(image=small, reserve="core") as box:
+            assert output(box, "echo alive") == "alive"
+        [spare] = eventually(lambda: firecrackers() - before)
+        eventually(lambda: len(threads(spare.pid)) == 2)
+        return spare
+
+    host.sandbox(image=small, reserve="core").close()
+    assert firecrackers() == before
+    spare = start_and_wait_for_a_spare()
+    assert "snapshot" not in os.listdir(f"/proc/{spare.pid}/root")
+    with host.sandbox(image=small, reserve="core") as box:
+        assert threads(spare.pid)["fc_vcpu 0"] == box.placement.cpus
+        assert set(guest_pages(spare.pid)) == {box.placement.node}
+    [spare] = eventually(lambda: firecrackers() - before)
+    eventually(lambda: len(threads(spare.pid)) == 2)
+    spare.signal()
+    eventually(lambda: not spare.alive)
+    start_and_wait_for_a_spare()
 
 
 @pytest.mark.slow

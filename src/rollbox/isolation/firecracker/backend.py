@@ -13,11 +13,12 @@ from rollbox.isolation import gaps
 from rollbox.isolation.backend import Shape
 from rollbox.isolation.container import ContainerBackend
 from rollbox.isolation.firecracker import api, cache, config, guest_plans, mounts
-from rollbox.isolation.firecracker.jail import Seat, Stalled, Warden
+from rollbox.isolation.firecracker.jail import Seat, Stalled
 from rollbox.isolation.firecracker.launcher import Launcher, require_kvm
 from rollbox.isolation.firecracker.microvm import Chores, MicroVM
 from rollbox.isolation.firecracker.origin import Origin
 from rollbox.isolation.firecracker.templates import Templates
+from rollbox.isolation.firecracker.warden import Warden
 from rollbox.machine.microvm_programs import CHECK, find_programs
 from rollbox.machine.topology import Topology
 from rollbox.settings import Settings
@@ -62,7 +63,9 @@ class FirecrackerBackend:
             place = os.path.expanduser(settings.firecracker_cache or f"{settings.home}/microvms")
             shared = cache.Cache(os.path.abspath(place), settings.firecracker_cache_budget)
             folder = os.path.abspath(self._containers.disk_folder())
-            warden = Warden(ground.keeper, ground.cgroups, self._programs, ground.first_id, folder)
+            warden = Warden(
+                ground.keeper, ground.cgroups, self._programs, ground.first_id, folder, settings.pool
+            )
             launcher = Launcher(warden, shared, settings, self._containers.networks)
             self._parts = launcher, Templates(launcher, self._nodes)
         return self._parts
@@ -116,6 +119,7 @@ class FirecrackerBackend:
         for machine in self._machines:
             machine.watch(elapsed)
         if self._parts:
+            self._parts[0].warden.tidy()
             self._parts[1].tidy()
 
     async def close(self) -> None:
@@ -126,6 +130,6 @@ class FirecrackerBackend:
         for machine in self._machines:
             machine.kill()
         await asyncio.gather(*(machine.death for machine in self._machines))
-        launcher.warden.close()
+        await launcher.warden.close()
         while self._chores.tasks:
             await asyncio.wait(self._chores.tasks)

@@ -131,7 +131,7 @@ class Cache:
             undo.pop_all()
         return Folder(path, lambda: _close_lock(lock))
 
-    def evict(self, outdated: str = "/") -> None:
+    def evict(self, outdated: str | tuple[()] = ()) -> None:
         """Removes the unused entries that are old or whose names start with `outdated`, then the least
         recently used, down to the budget."""
         entries = []

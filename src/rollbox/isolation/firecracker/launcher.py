@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import socket
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,9 @@ from rollbox.isolation.firecracker import api, config, files, huge_pages, init
 from rollbox.isolation.firecracker.cache import Cache, identity, key_of
 from rollbox.isolation.firecracker.config import Hardware
 from rollbox.isolation.firecracker.guest_plans import WARM_LIBRARY
-from rollbox.isolation.firecracker.jail import Jail, Seat, Stalled, Warden
+from rollbox.isolation.firecracker.jail import Jail, Seat, Stalled
 from rollbox.isolation.firecracker.origin import Origin
+from rollbox.isolation.firecracker.warden import Warden
 from rollbox.isolation.plan import NEW_PID
 from rollbox.machine.microvm_programs import CHECK
 from rollbox.settings import Settings
@@ -95,11 +97,11 @@ class Launcher:
                 shown |= dict.fromkeys(
                     [config.ROOT_DISK, *map(config.mount_disk, range(machine.mounts))], root_disk
                 )
-            jail = await self.warden.start(machine, seat, shown, out)
+            jail = await self.warden.empty_jail()
             stack.push_async_callback(jail.end)
             # The kernel sets up every page before it runs a program.
             async with jail.within(self.settings.boot_timeout * max(1, machine.memory // (2 * GIB)), "boot"):
-                await jail.open()
+                await self.warden.furnish(jail, machine, seat, shown, out)
                 for request in config.boot_requests(machine, self.settings, os.uname().machine):
                     await jail.call(*request)
                 await jail.call("/actions", {"action_type": "InstanceStart"})
@@ -125,13 +127,14 @@ class Launcher:
         self, machine: Hardware, seat: Seat, origin: Origin, out: str, *, new_identity: bool
     ) -> tuple[Jail, socket.socket]:
         """Returns the guest with its clock set and its entropy fresh, and a channel to its agent."""
+        started = time.monotonic()
         async with contextlib.AsyncExitStack() as undo:
             with self._booking(machine, seat):
-                jail = await self.warden.start(machine, seat, origin.files(), out)
+                jail = await self.warden.empty_jail()
                 undo.push_async_callback(jail.end)
                 seconds = self.patience(machine) if machine.huge_pages else self.settings.boot_timeout
                 async with jail.within(seconds, "restore its snapshot"):
-                    await jail.open()
+                    await self.warden.furnish(jail, machine, seat, origin.files(), out)
                     await self._load(jail, machine, seat, origin.snapshot.path)
                     channels = []
 
@@ -146,6 +149,7 @@ class Launcher:
                         jail.pin(seat.placement)
             undo.pop_all()
         self.proven = True
+        self.warden.restock(min(time.monotonic() - started, 1) / 2)
         return jail, channels[0]
 
     async def _load(self, jail: Jail, machine: Hardware, seat: Seat, snapshot: str) -> None:
@@ -169,7 +173,7 @@ class Launcher:
                 await jail.call("/vm", {"state": "Paused"}, "PATCH")
                 await jail.call("/snapshot/create", paths | {"snapshot_type": "Full" if whole else "Diff"})
         except api.Refused as error:
-            full = "No space left" in str(error)
+            full = any(cause in str(error).lower() for cause in ("no space left", "quota exceeded"))
             raise (
                 Busy("the host's disk has no room for a snapshot") if full else Fault(str(error))
             ) from None

@@ -66,7 +66,7 @@ class MicroVM:
         self._seat = seat
         self._origin = origin.retain()
         """Its snapshot is the guest's memory, less the pages that KVM has seen written since."""
-        self._tracked = not machine.huge_pages
+        self._tracked, self._stopped = not machine.huge_pages, False
         self._out = launcher.warden.new_folder("vm")
         self._working = asyncio.Lock()
         self._channel: socket.socket | None = None
@@ -95,7 +95,7 @@ class MicroVM:
         jail, channel = await self._launcher.restore(
             self._machine, self._seat, self._origin, self._out, new_identity=new_identity
         )
-        self.jail = jail
+        self.jail, self._stopped = jail, False
         jail.death.add_done_callback(lambda death: self._end(death.result()) if self.jail is jail else None)
         if self._ending:
             jail.kill()
@@ -284,7 +284,7 @@ class MicroVM:
             if tracked:
                 await _on_disk(lambda: files.copy(base, f"{out}/{config.MEMORY}", jail.uid), "a snapshot")
             # A snapshot makes KVM forget what was written, even one that then fails.
-            self._tracked = False
+            self._tracked, self._stopped = False, True
             await self._launcher.save(jail, self._machine, whole=not tracked)
             await _on_disk(collect, "a snapshot")
         except BaseException:
@@ -299,6 +299,10 @@ class MicroVM:
         self._origin = Origin(self._origin.root, snapshot, self._origin.mounts, online=self._online)
 
     async def _resume(self, jail: Jail) -> None:
+        """In Firecracker 1.16.1, a resume that follows no attempt at a snapshot hangs vsock."""
+        if not self._stopped:
+            return
+        self._stopped = False
         async with jail.within(self._seconds, "resume"):
             await jail.call("/vm", {"state": "Resumed"}, "PATCH")
 

@@ -15,7 +15,7 @@ from rollbox.isolation.backend import Root
 from rollbox.isolation.firecracker import cache, files, tap
 from rollbox.isolation.firecracker.console import Console
 from rollbox.isolation.firecracker.guest_plans import IMAGE
-from rollbox.isolation.firecracker.jail import Warden
+from rollbox.isolation.firecracker.warden import Warden
 from rollbox.isolation.keeper import packet_pair
 from rollbox.isolation.plan import Plan
 from rollbox.machine.ids import IDS

@@ -29,7 +29,7 @@ def _address_request(address: IPv4Address) -> bytes:
 async def connect(networks: Networks, keeper: Keeper, jail: Jail, on_fault: Callable[[Fault], None]) -> Link:
     """The link lets nothing through until it is given a policy."""
     with contextlib.ExitStack() as undo:
-        undo.callback(os.close, net := jail.open_network_namespace())
+        undo.callback(os.close, net := jail.open_namespace("net"))
         undo.callback(os.close, user := fcntl.ioctl(net, _NS_GET_USERNS))
         plan = Plan()
         plan.setns(1, steps.NEW_NET)
