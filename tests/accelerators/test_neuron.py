@@ -102,3 +102,10 @@ def test_nothing_runs_without_its_device(root, settings, name, words):
         info = host.info()
     assert {(name, ""), ("neuron-missing", "neuron3")} <= {(each.name, each.device) for each in info.problems}
     assert len(info.neuron) == 3 and "neuron" not in info.capabilities
+
+
+def test_inherited_cores_narrow_the_devices(root, monkeypatch):
+    with rollbox.connect() as host:
+        for setting, indices in (("1-5", [1, 2]), ("6,7", [3]), ("", [])):
+            monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", setting)
+            assert [each.index for each in host.info().neuron] == indices

@@ -1,6 +1,8 @@
 """Finds the devices of a row of the vendor table, such as Inferentia and Trainium, and attaches them."""
 
+import itertools
 import os
+import re
 from pathlib import Path
 
 from rollbox.machine.accelerators import pci
@@ -36,7 +38,21 @@ def discover(vendor: Vendor, root: str) -> tuple[list[NeuronDevice], list[Proble
     for each in sorted(bus, key=lambda each: not each.driver)[len(numbers) :]:
         cause = f"the PCI bus has {len(bus)} {vendor.title} devices, and the driver shows {len(numbers)}"
         losses.append(Problem(f"{vendor.kind}-missing", cause, fix, each.address))
-    return devices, losses
+    return _granted(devices, os.environ.get(vendor.cores_variable)), losses
+
+
+def _granted(devices: list[NeuronDevice], setting: str | None) -> list[NeuronDevice]:
+    """Those whose every core this process has inherited, as from Ray. Cores count on from device to device."""
+    if setting is None:
+        return devices
+    ranges = [(int(low), int(high or low)) for low, high in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", setting)]
+    firsts = itertools.accumulate((each.cores for each in devices), initial=0)
+    return [
+        each
+        for each, first in zip(devices, firsts, strict=False)
+        if each.cores
+        and all(any(low <= core <= high for low, high in ranges) for core in range(first, first + each.cores))
+    ]
 
 
 def attachment(vendor: Vendor, root: str, picks: Picks) -> Attachment:
