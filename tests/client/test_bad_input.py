@@ -31,7 +31,7 @@ CALLS = {
         {"command": "a\0b"},
         {"command": "\ud800"},
         {"command": "x" * 200_000},
-        {"command": ["x" * 100_000] * 11},
+        {"command": ["x" * 100_000] * 14},
         *({"command": "true", "timeout": bad} for bad in (0, -1, "5", NAN)),
         *({"command": "true", "max_output": bad} for bad in (0, -1, "1TiB", None)),
         {"command": "true", "stdin": 3},
