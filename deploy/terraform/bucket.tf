@@ -109,9 +109,11 @@ data "aws_iam_policy_document" "bucket" {
 }
 
 resource "aws_s3_bucket_policy" "this" {
-  bucket     = aws_s3_bucket.this.id
-  policy     = data.aws_iam_policy_document.bucket.json
-  depends_on = [aws_s3_bucket_public_access_block.this]
+  bucket = aws_s3_bucket.this.id
+  policy = data.aws_iam_policy_document.bucket.json
+
+  # After the objects, so that the module also applies against an emulator that has no TLS.
+  depends_on = [aws_s3_bucket_public_access_block.this, aws_s3_object.link, aws_s3_object.wheel]
 }
 
 # How workers and the `rollbox` commands find the group.

@@ -106,4 +106,9 @@ def project(variables, tmp_path_factory):
 def applied(project):
     """The module's outputs."""
     project.run("apply", "-auto-approve")
-    return json.loads(project.run("output", "-json"))["fleet"]["value"]
+    outputs = json.loads(project.run("output", "-json"))["fleet"]["value"]
+    # The policy refuses plain HTTP, which is all that moto speaks here. So it is kept to be read, and taken off.
+    s3, bucket = client("s3"), outputs["queue"].removeprefix("s3://")
+    outputs["bucket_policy"] = json.loads(s3.get_bucket_policy(Bucket=bucket)["Policy"])
+    s3.delete_bucket_policy(Bucket=bucket)
+    return outputs
