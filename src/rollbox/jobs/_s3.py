@@ -145,8 +145,10 @@ class S3Store:
             self._client.delete_object(**self._at(key))
 
     def move(self, entry: Entry, key: str) -> None:
-        with self._explained("move", entry.key, *_MISSING):
-            self._client.copy(self._at(entry.key), **self._at(key))
+        with self._explained("move", entry.key, *_MISSING, "PreconditionFailed", "412"):
+            self._client.copy(
+                self._at(entry.key), **self._at(key), ExtraArgs={"CopySourceIfMatch": entry.version}
+            )
             self.delete(entry.key, entry)
 
     def page(self, prefix: str, after: str = "", limit: int = PAGE) -> list[Entry]:

@@ -39,7 +39,7 @@ def enter(store: Store, job: Job) -> None:
 
 def _show(store: Store, job: Job) -> None:
     if job.state == "done":
-        store.put(layout.result_key(job.id), records.encode(job))
+        store.create(layout.result_key(job.id), records.encode(job))
     enter(store, job)
 
 

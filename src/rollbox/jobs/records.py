@@ -64,7 +64,7 @@ class Outcome(Struct, frozen=True):
     cause: Cause
     detail: str = ""
     exit_code: int | None = None
-    seconds: float = 0
+    seconds: float = 0.0
     log_tail: str = ""
 
 
@@ -82,11 +82,11 @@ class Job(Struct, frozen=True, kw_only=True):
     failures: _Count = 0
     losses: _Count = 0
     worker: str = ""
-    lease: float = 0
+    lease: float = 0.0
     cause: Cause = ""
     detail: str = ""
     exit_code: int | None = None
-    seconds: float = 0
+    seconds: float = 0.0
     log_tail: str = ""
     spec: Spec
     nonce: str = ""

@@ -22,7 +22,7 @@ T = TypeVar("T")
 class WorkerOptions(Struct, frozen=True, kw_only=True):
     """docs/jobs.md says what each one means."""
 
-    lease: float = 60
+    lease: float = 60.0
     until_empty: bool = False
     idle: float | None = None
     grace: float = 60

@@ -63,7 +63,7 @@ class Store(Protocol):
         """A missing key is no error. With `only`, a key that was written since is left."""
 
     def move(self, entry: Entry, key: str) -> None:
-        """A missing source is no error."""
+        """A missing source is no error. Unless the store `renames`, one that was written since is left."""
 
     def page(self, prefix: str, after: str = "", limit: int = PAGE) -> list[Entry]:
         """The keys above `after`, in order. Fewer than `limit` means that there are no more."""

@@ -54,7 +54,9 @@ def test_a_conditional_delete_leaves_a_newer_write(store):
     old = store.stat("a")
     store.put("a", b"newer")
     store.delete("a", old)
-    assert read(store, "a") == b"newer"
+    if not store.renames:
+        store.move(old, "b")
+    assert (read(store, "a"), read(store, "b")) == (b"newer", None)
     store.delete("a", store.stat("a"))
     assert read(store, "a") is None
 

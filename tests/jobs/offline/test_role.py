@@ -1,0 +1,56 @@
+"""MinIO's token service enforces a session policy as AWS's does. It does not look at the role."""
+
+import json
+
+from rollbox import JobQueue
+from rollbox.aws.clients import client
+from rollbox.jobs.store import entries, read
+from tests.jobs.workers import Workers, log_of, outputs
+
+ROLE = "arn:aws:iam::123456789012:role/jobs"
+# It asks boto3 for the credentials, as a job's code would, and hands them to the test.
+JOB = """
+import json, os, boto3
+found = boto3.Session().get_credentials().get_frozen_credentials()
+print(found.secret_key, found.token)
+json.dump([os.environ["OUT_S3"], *found[:3]], open(os.environ["OUT"] + "/given", "w"))
+"""
+
+
+def test_a_job_gets_credentials_for_its_own_folder_and_the_datasets(minio, tmp_path, monkeypatch):
+    queue, data = JobQueue(minio.bucket() + "/team"), minio.bucket()
+    bucket, data_bucket = queue.url.split("/")[2], data.split("/")[2]
+    for key in ("public/a", "private/a"):
+        minio.client().put_object(Bucket=data_bucket, Key=key, Body=b"data")
+    [job] = queue.submit(["python3", "-c", JOB])
+    with Workers(queue.url, tmp_path) as workers:
+        workers.drain("--job-role", ROLE, "--job-read", f"{data}/public")
+    assert log_of(queue, job) == "[secret] [secret]\n"
+    folder, *keys = json.loads(outputs(queue, job)["given"])
+    assert folder == f"{queue.url}/runs/{job.id}/attempt-1/direct/"
+    holders = [
+        entry.key for entry in entries(queue._store, "") if keys[1].encode() in read(queue._store, entry.key)
+    ]
+    assert holders == [f"runs/{job.id}/attempt-1/out/given"]
+
+    for name, value in zip(
+        ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"), keys, strict=True
+    ):
+        monkeypatch.setenv(name, value)
+    s3, own = client("s3"), folder.split("/", 3)[3]
+
+    def may(call, **arguments):
+        try:
+            return bool(call(**arguments))
+        except s3.exceptions.ClientError as error:
+            assert error.response["Error"]["Code"] == "AccessDenied"
+            return False
+
+    assert may(s3.put_object, Bucket=bucket, Key=f"{own}model")
+    assert may(s3.get_object, Bucket=data_bucket, Key="public/a")
+    assert may(s3.list_objects_v2, Bucket=data_bucket, Prefix="public/")
+    assert not may(s3.list_objects_v2, Bucket=data_bucket)
+    assert not may(s3.get_object, Bucket=data_bucket, Key="private/a")
+    assert not may(s3.put_object, Bucket=data_bucket, Key="public/b")
+    assert not may(s3.put_object, Bucket=bucket, Key="team/queue/pending/more.sh")
+    assert not may(s3.put_object, Bucket=bucket, Key=f"team/runs/{job.id}/result.json")

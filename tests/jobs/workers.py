@@ -1,0 +1,81 @@
+"""Real workers, as processes."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from rollbox.jobs import layout
+from rollbox.jobs.store import entries
+from tests.support.timing import eventually, scaled
+
+
+class Workers(contextlib.ExitStack):
+    """Workers with different `machine`s share no ledger and no scratch folder, as if each had a machine to itself."""
+
+    def __init__(self, url, folder):
+        super().__init__()
+        self.url, self.folder, self.started = url, Path(folder), []
+        self.gate = self.folder / "gate"
+        self.gate.mkdir()
+
+    def start(self, *flags, machine="a", env=None, prefix=()):
+        (home := self.folder / machine).mkdir(exist_ok=True)
+        command = [*prefix, sys.executable, "-m", "rollbox", "worker", "--queue", self.url, "--scratch", home]
+        command += ["--mount", f"{self.gate}:/gate", *flags]
+        log = self.folder / f"worker-{len(self.started)}.log"
+        env = {**os.environ, "ROLLBOX_RUNTIME_DIR": str(home / "runtime"), **(env or {})}
+        with log.open("wb") as output:
+            worker = subprocess.Popen(command, env=env, stdout=output, stderr=output)
+        worker.said = log.read_text
+        self.started.append(worker)
+        self.callback(lambda: print(worker.said()))
+        self.callback(worker.wait)
+        self.callback(worker.kill)
+        return worker
+
+    def drain(self, *flags, code=0, **options):
+        worker = self.start("--until-empty", *flags, **options)
+        assert worker.wait(scaled(100)) == code, worker.said()
+        return worker.said()
+
+    def open(self, name="open"):
+        (self.gate / name).touch()
+
+    def on_disk(self, pattern="*", machine="a"):
+        return list((self.folder / machine).glob(f"rollbox-jobs-*/{pattern}"))
+
+
+def until(name="open"):
+    """A line of shell that waits for `Workers.open`."""
+    return f"until [ -e /gate/{name} ]; do sleep 0.1; done"
+
+
+def outputs(queue, job, attempt=None):
+    job = queue.get(job)
+    prefix = layout.attempt_folder(job.id, attempt or job.attempt) + "out/"
+    return {
+        entry.key.removeprefix(prefix): queue._store.get(entry.key)[0]
+        for entry in entries(queue._store, prefix)
+    }
+
+
+def log_of(queue, job):
+    job = queue.get(job)
+    return b"".join(queue.logs(job)).decode() if job.attempt else ""
+
+
+def soon(check):
+    """`eventually`, for a check that costs requests."""
+
+    def paced():
+        time.sleep(0.1)
+        return check()
+
+    return eventually(paced, 60)
+
+
+def has_said(queue, job, text):
+    soon(lambda: text in log_of(queue, job))
