@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import rollbox
-from benchmarks import cluster, density, devices, fusion, grading, images, lab, runners, served, starts
+from benchmarks import cluster, density, devices, fusion, grading, images, jobs, lab, runners, served, starts
 from benchmarks.measure import Row, Unavailable
 from benchmarks.peers import PRIVATE_NETWORK
 
@@ -31,6 +31,10 @@ BENCHMARKS = {
         served.served_file,
         served.served_crowd,
         fusion.run_code,
+        jobs.job_chaos,
+        jobs.job_claim,
+        jobs.job_refill,
+        jobs.job_upload,
         cluster.cluster,
         devices.placement,
         runners.runner_turnaround,
@@ -47,6 +51,8 @@ def _leave_the_network() -> None:
 
     if shutil.which("mmdebstrap"):
         debian_archive()
+    if not sys.argv[1:] or any(name.startswith("job_") for name in sys.argv):
+        jobs.install()
     os.environ[PRIVATE_NETWORK] = "1"
     script = 'ip link set lo up && exec "$@"'
     os.execvp("unshare", ["unshare", "--net", "sh", "-c", script, "sh", *sys.orig_argv])

@@ -191,7 +191,7 @@ class World:
                 self.seen["lost races"] += 1
                 continue
             assert self.owners.setdefault((job.id, job.attempt), name) == name, "two own one attempt"
-            for _ in range(self.chance.randrange(3)):
+            for _ in range(self.chance.randrange(8)):
                 patiently(journal.renew, wire, job)
             # It does not look whether the job is still its own. The fence alone has to stop it.
             after = records.ended(job, Outcome(self.chance.choice(["", "", "", "exit", "interrupted"])))

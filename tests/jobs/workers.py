@@ -15,11 +15,12 @@ from tests.support.timing import eventually, scaled
 class Workers(contextlib.ExitStack):
     """Workers with different `machine`s share no ledger and no scratch folder, as if each had a machine to itself."""
 
-    def __init__(self, url, folder):
+    def __init__(self, url, folder, *, shows_logs=True):
         super().__init__()
         self.url, self.folder, self.started = url, Path(folder), []
         self.gate = self.folder / "gate"
         self.gate.mkdir()
+        self._shows_logs = shows_logs
 
     def start(self, *flags, machine="a", env=None, prefix=()):
         (home := self.folder / machine).mkdir(exist_ok=True)
@@ -31,7 +32,8 @@ class Workers(contextlib.ExitStack):
             worker = subprocess.Popen(command, env=env, stdout=output, stderr=output)
         worker.said = log.read_text
         self.started.append(worker)
-        self.callback(lambda: print(worker.said()))
+        if self._shows_logs:
+            self.callback(lambda: print(worker.said()))
         self.callback(worker.wait)
         self.callback(worker.kill)
         return worker

@@ -29,16 +29,22 @@ class Attempt:
         self._site, self._spool = site, spool
         store, folder = site.store, layout.attempt_folder(job.id, job.attempt)
         self._log = Log(spool.log, store, folder)
-        self._out = Mirror(Folder(spool.out, store, self._check), store, f"{folder}out/")
+        self._out = Mirror(Folder(spool.out, store, self._check_out), store, f"{folder}out/")
         self._checkpoint = Checkpoint(Folder(spool.checkpoint, store, self._check), store, job)
         self._successor: Job | None = None
         self._taken, self._ended, self._uploaded = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._began = False
+        self._began = self._finishing = False
         self._copying = asyncio.Lock()
 
     def _check(self) -> None:
         """What a cancelled job wrote is still wanted. One that another worker has taken is being done again."""
         if self._successor and self._successor.state != "cancelled":
+            raise Abandoned
+
+    def _check_out(self) -> None:
+        """A large output that is on its way must not keep the last checkpoint waiting."""
+        self._check()
+        if self._site.stopping.is_set() and not self._finishing:
             raise Abandoned
 
     async def _is_mine(self) -> bool:
@@ -182,6 +188,7 @@ class Attempt:
 
     async def _finish(self, outcome: Outcome, lease: asyncio.Task[None]) -> None:
         site, job = self._site, self.job
+        self._finishing = True
         with contextlib.suppress(Abandoned):
             try:
                 await site.call(self._upload, outcome)

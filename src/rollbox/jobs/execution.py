@@ -66,6 +66,7 @@ async def copy_out(box: Sandbox, source: str, target: str) -> None:
     """For a sandbox that cannot write to the worker's disk."""
     shutil.rmtree(fresh := f"{target}.new", ignore_errors=True)
     os.mkdir(fresh)
+    await box.mkdir(source)
     await box.download(f"{source}/.", fresh, max_size=1 << 59)
     shutil.rmtree(target)
     os.rename(fresh, target)

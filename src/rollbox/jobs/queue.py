@@ -1,6 +1,7 @@
 """A researcher's side of the queue."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -151,8 +152,10 @@ class JobQueue:
         found, drops = self._index()
         if state and state != "pending":
             found = [marker for marker in found if marker.key.startswith(markers.FOLDERS[state])]
-        if patterns and {marker.id for marker in found}.issuperset(patterns):
-            found, drops = [marker for marker in found if marker.id in patterns], []
+        if patterns:
+            # So that only the records that may match are read.
+            stems = [records.id_stem(re.split(r"[*?[]", pattern)[0]) for pattern in patterns]
+            found = [marker for marker in found if marker.id.startswith(tuple(stems))]
         jobs = [job for job in _each(self._load, found) if job]
         jobs += [Job(id="", name=intake.name_of(e.key), submitted=e.modified, spec=Spec()) for e in drops]
         return sorted(

@@ -102,9 +102,13 @@ def new_nonce() -> str:
     return os.urandom(8).hex()
 
 
+def id_stem(name: str) -> str:
+    """How the id of every job of that name begins."""
+    return re.sub(r"[^\w.=]+", "-", name).encode()[:_ID_BYTES].decode(errors="ignore").strip("-.=")
+
+
 def make_id(name: str, unique: str) -> str:
-    plain = re.sub(r"[^\w.=]+", "-", name).encode()[:_ID_BYTES].decode(errors="ignore")
-    return f"{plain.strip('-.=') or 'job'}-{unique}"
+    return f"{id_stem(name) or 'job'}-{unique}"
 
 
 def _next(job: Job, state: State, **changes: Any) -> Job:

@@ -12,6 +12,8 @@ from rollbox.jobs.store import Store, entries, read
 
 WorkerState = Literal["starting", "idle", "busy", "stopping", "broken"]
 
+_FORGET_SECONDS = 7 * 24 * 3600
+
 
 class Device(Struct, frozen=True):
     uuid: str
@@ -68,3 +70,11 @@ def workers(store: Store) -> list[WorkerInfo]:
             info = msgspec.json.decode(read(store, entry.key) or b"", type=WorkerInfo)
             found.append(msgspec.structs.replace(info, silent_for=round(max(now - entry.modified, 0), 1)))
     return found
+
+
+def forget_dead_workers(store: Store) -> None:
+    listed = list(entries(store, layout.WORKERS))
+    now = store.now() if listed else 0
+    for entry in listed:
+        if now - entry.modified > _FORGET_SECONDS:
+            store.delete(entry.key)

@@ -20,7 +20,7 @@ from rollbox.jobs.packing import Choice, Machine, Room
 from rollbox.jobs.records import Job, Outcome
 from rollbox.jobs.site import Site, log, pause
 from rollbox.jobs.smoke import smoke_test
-from rollbox.jobs.status import Device, WorkerInfo, WorkerState
+from rollbox.jobs.status import Device, WorkerInfo, WorkerState, forget_dead_workers
 from rollbox.jobs.store import check_conditional_writes
 from rollbox.spec import MIB, HostInfo, format_size
 
@@ -73,6 +73,8 @@ class Worker:
         if make_folder := getattr(site.store, "make_folder", None):
             for folder in (layout.PENDING, layout.RUNNING, layout.DONE, layout.FAILED, layout.RUNS):
                 await site.patiently(make_folder, folder)
+        with contextlib.suppress(RollboxError):
+            await site.call(forget_dead_workers, site.store)
         room = self._machine.room
         sizes = f"{room.cpus} CPUs, {format_size(room.memory)}, {room.gpus} GPUs"
         log.info("%s works on %s with %s", self.name, site.store.url, sizes)
@@ -230,7 +232,7 @@ class Worker:
             return
         if outcome.cause == "declined":
             self._claimer.declined.add(attempt.job.id)
-        if outcome.cause in ("lost", "declined"):
+        if outcome.cause == "lost":
             self._proven = False
         if not outcome.cause or outcome.seconds >= QUICK_SECONDS:
             self._quick_failures.clear()

@@ -17,6 +17,9 @@ from tests.support.metadata import MetadataService
 from tests.support.minio import Minio
 from tests.support.timing import scaled
 
+LONG_ON_S3 = pytest.mark.parametrize(
+    "new_url", ["directory", pytest.param("s3", marks=pytest.mark.long)], indirect=True
+)
 FIRST_WAITS = f"echo began; [ $ROLLBOX_ATTEMPT != 1 ] || {until()}; echo $ROLLBOX_ATTEMPT > $OUT/by"
 # The shell dies of SIGTERM at once, and the trainer takes its time.
 TRAINER = """
@@ -35,6 +38,7 @@ def is_running(marker):
     return False
 
 
+@LONG_ON_S3
 def test_a_dead_workers_job_returns_with_its_last_checkpoint(queue, store, workers):
     [job] = queue.submit(f"cp -r $CHECKPOINT_DIR/. $OUT; echo saved > $CHECKPOINT_DIR/state; {FIRST_WAITS}")
     first = workers.start("--lease=2", "--sync=0.2")
@@ -73,6 +77,7 @@ def test_a_frozen_workers_sandbox_ends_by_itself(queue, workers):
     soon(lambda: not is_running("987654"))
 
 
+@LONG_ON_S3
 def test_a_job_is_followed_cancelled_retried_and_dropped_again(queue, store, workers, capfd):
     script = f"echo early > $OUT/early; echo > $OUT/temporary; echo began $ROLLBOX_ATTEMPT; {until()}\n"
     store.put(layout.PENDING + "a.sh", script.encode() + b"rm $OUT/temporary; echo ended")
@@ -107,6 +112,7 @@ def test_a_job_is_followed_cancelled_retried_and_dropped_again(queue, store, wor
     assert worker.wait(scaled(60)) == 0
 
 
+@LONG_ON_S3
 def test_sigterm_and_a_spot_notice_requeue_with_the_checkpoint_and_spend_no_retry(queue, workers):
     [job] = queue.submit(TRAINER)
     first = workers.start()
@@ -166,6 +172,7 @@ def test_an_outage_is_waited_out_with_the_outputs_on_disk(outage, tmp_path, rest
     assert outputs(queue, job) == {"result": b"precious\n"}
 
 
+@LONG_ON_S3
 def test_a_broken_worker_does_not_drain_the_queue(queue, store, workers):
     queue.submit("exit 1", matrix={"seed": range(12)})
     said = workers.drain("--smoke-test", "echo no driver; exit 9", code=1)

@@ -1,0 +1,108 @@
+"""A worker on other machines than this one: without root, without idmapped mounts, with GPUs, in a fleet."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rollbox
+from rollbox import Fault, JobQueue
+from rollbox.jobs.access import Secrets
+from rollbox.jobs.scratch import Scratch
+from rollbox.jobs.site import Site, WorkerOptions
+from rollbox.jobs.worker import Worker
+from rollbox.machine.ids import find_ids
+from tests.jobs.workers import Workers, has_said, log_of, outputs, until
+from tests.support.gpus import FakeGpus
+from tests.support.timing import scaled
+
+pytestmark = pytest.mark.slow
+as_root = pytest.mark.skipif(find_ids().kind != "root", reason="only root can stand for another machine")
+
+AS_A_USER = """
+import os, pathlib, sys
+from rollbox.cli import main
+assert os.geteuid()
+pending = pathlib.Path("/tmp/q/queue/pending")
+pending.mkdir(parents=True)
+(pending / "a.sh").write_text("mkdir $OUT/a; echo hello > $OUT/a/b; chmod 0 $OUT/a/b $OUT/a")
+assert main(["worker", "--queue", "/tmp/q", "--until-empty", "--scratch", "/tmp"]) == 0
+assert [path.read_text() for path in pathlib.Path("/tmp/q/runs").glob("*/*/out/a/b")] == ["hello\\n"]
+assert not list(pathlib.Path("/tmp").glob("rollbox-jobs-*/*"))
+"""
+
+
+@pytest.fixture
+def queue(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return JobQueue(tmp_path / "queue")
+
+
+@as_root
+def test_a_worker_needs_no_root(tmp_path):
+    user = ["unshare", "--mount", sys.executable, "-m", "tests.images.as_user", "single", tmp_path]
+    clean = ["/usr/bin/env", "ROLLBOX_HOME=/tmp/home", "ROLLBOX_RUNTIME_DIR=/tmp/runtime"]
+    command = [*user, *clean, sys.executable, "-c", AS_A_USER]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@as_root
+def test_folders_are_copied_where_they_cannot_be_mounted(queue, tmp_path):
+    for name in ("a", "upper", "work"):
+        (tmp_path / name).mkdir()
+    overlay = 'mount -t overlay -o lowerdir=a,upperdir=upper,workdir=work overlay a && exec "$@"'
+    command = "cp $CHECKPOINT_DIR/a $OUT || { echo saved > $CHECKPOINT_DIR/a; exit 1; }; ln -s /etc $OUT/etc"
+    [job] = queue.submit(command, retries=1)
+    with Workers(queue.url, tmp_path) as workers:
+        said = workers.drain(prefix=["unshare", "--mount", "sh", "-c", overlay, "sh"])
+    assert "$OUT is copied out of each sandbox" in said
+    assert outputs(queue, job) == {"a": b"saved\n"}
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_a_job_gets_a_whole_gpu_unless_it_asks_for_a_share_or_none(queue, tmp_path):
+    gpus = FakeGpus(tmp_path, count=1)
+    show = "echo $(ls /dev | grep -c '^nvidia[0-9]') $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+    shares = queue.submit(f"{show}; {until()}", gpu_memory="4GiB", matrix={"n": ["a", "b"]})
+    [whole], [none] = queue.submit(show), queue.submit(show, gpus=0)
+    [greedy] = queue.submit(gpus.allocate(8000), gpu_memory="1GiB", timeout=scaled(60))
+    with Workers(queue.url, tmp_path) as workers:
+        worker = workers.start("--until-empty", env=gpus.env)
+        for job in shares:
+            has_said(queue, job, "1 0=4096M")
+        assert queue.get(whole).state == "pending"
+        workers.open()
+        assert worker.wait(scaled(100)) == 0
+    assert (log_of(queue, whole), log_of(queue, none)) == ("1\n", "0\n")
+    assert queue.get(greedy).cause == "cuda-oom"
+
+
+async def test_the_fleet_is_asked_before_a_claim_and_told_when_the_worker_is_idle(queue, tmp_path):
+    [job], calls = queue.submit("true"), []
+    answers = [False, Fault("throttled"), True]
+
+    class Hooks:
+        instance_id = "i-1"
+
+        def may_claim(self):
+            calls.append(("may_claim", queue.get(job).state))
+            if isinstance(answer := answers.pop(0), Fault):
+                raise answer
+            return answer
+
+        def idle(self):
+            calls.append(("idle", queue.get(job).state))
+
+        def drained(self, pending):
+            calls.append(("drained", pending))
+            return True
+
+    async with rollbox.aio.connect(settings={"runtime_dir": tmp_path / "runtime"}) as host:
+        scratch = Scratch(str(tmp_path), queue.url)
+        site = Site(queue._store, host, scratch, WorkerOptions(idle=0), Secrets(), None)
+        assert await asyncio.wait_for(Worker(site, await host.info(), Hooks()).run(), scaled(60)) == ""
+    assert calls == [("may_claim", "pending")] * 3 + [("idle", "done"), ("drained", 0)]
