@@ -52,13 +52,11 @@ def test_a_worker_needs_no_root(tmp_path):
 
 @as_root
 def test_folders_are_copied_where_they_cannot_be_mounted(queue, tmp_path):
-    for name in ("a", "upper", "work"):
-        (tmp_path / name).mkdir()
-    overlay = 'mount -t overlay -o lowerdir=a,upperdir=upper,workdir=work overlay a && exec "$@"'
+    no_idmap = 'mount -t ramfs ramfs a && exec "$@"'
     command = "cp $CHECKPOINT_DIR/a $OUT || { echo saved > $CHECKPOINT_DIR/a; exit 1; }; ln -s /etc $OUT/etc"
     [job] = queue.submit(command, retries=1)
     with Workers(queue.url, tmp_path) as workers:
-        said = workers.drain(prefix=["unshare", "--mount", "sh", "-c", overlay, "sh"])
+        said = workers.drain(prefix=["unshare", "--mount", "sh", "-c", no_idmap, "sh"])
     assert "$OUT is copied out of each sandbox" in said
     assert outputs(queue, job) == {"a": b"saved\n"}
 

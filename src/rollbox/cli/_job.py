@@ -146,7 +146,9 @@ def _submit(args: argparse.Namespace) -> int:
         words, script=script, name=args.name, matrix=matrix, code=code, commit=args.commit, **given
     )
     local = [word for word in words if not os.path.isabs(word) and os.path.isfile(word)]
-    if local and not jobs[0].spec.code:
+    if pinned := jobs[0].spec.code:
+        print(f"rollbox: the code is commit {pinned.commit[:10]}", file=sys.stderr)
+    elif local:
         warnings.warn(f"{local[0]} is not sent, since no repository is pinned", stacklevel=1)
     if args.json:
         _print_json(queue, jobs)

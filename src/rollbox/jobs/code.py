@@ -20,6 +20,7 @@ MAX_ARCHIVE = 512 * MIB
 class Checkout(Struct, frozen=True):
     top: str
     commit: str
+    found_at: str
 
     def relative(self, path: str) -> str | None:
         """None if the path is outside."""
@@ -38,7 +39,7 @@ def _git(folder: str, *words: str, output: IO[bytes] | int = subprocess.PIPE) ->
     return os.fsdecode(done.stdout or b"").removesuffix("\n")
 
 
-def is_in_repository(folder: str) -> bool:
+def _is_in_repository(folder: str) -> bool:
     folder = os.path.realpath(folder)
     while not os.path.exists(os.path.join(folder, ".git")):
         if folder == (folder := os.path.dirname(folder)):
@@ -53,14 +54,26 @@ def find(folder: str, revision: str = "HEAD") -> Checkout:
         warnings.warn(f"{top} has changes that are not committed: jobs get {commit[:10]}", stacklevel=3)
     if os.path.exists(f"{top}/.gitmodules"):
         warnings.warn(f"{top} has submodules, which jobs do not get", stacklevel=3)
-    return Checkout(top, commit)
+    return Checkout(top, commit, folder)
+
+
+def choose(folder: str | None, script: str | None, revision: str | None) -> Checkout | None:
+    """The one that was named, or else the script's or this directory's, if there is one."""
+    near = next(filter(_is_in_repository, (os.path.dirname(script or "") or ".", ".")), None)
+    if folder or revision:
+        return find(folder or near or ".", revision or "HEAD")
+    try:
+        return find(near) if near else None
+    except InvalidInput as error:
+        warnings.warn(f"jobs get no code: {error}", stacklevel=3)
+        return None
 
 
 def key_of(commit: str) -> str:
     return f"{layout.CODE}{commit}.tar.gz"
 
 
-def pin(store: Store, checkout: Checkout, start: str) -> Code:
+def pin(store: Store, checkout: Checkout) -> Code:
     if not store.stat(key := key_of(checkout.commit)):
         with tempfile.TemporaryFile() as archive:
             _git(checkout.top, "archive", "--format=tar.gz", checkout.commit, output=archive)
@@ -71,4 +84,5 @@ def pin(store: Store, checkout: Checkout, start: str) -> Code:
                 )
             archive.seek(0)
             store.upload(key, archive, size)
-    return Code(checkout.commit, checkout.relative(start) or "")
+    here = checkout.relative(".")
+    return Code(checkout.commit, (checkout.relative(checkout.found_at) or "") if here is None else here)

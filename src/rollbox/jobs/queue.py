@@ -63,12 +63,9 @@ class JobQueue:
         spec = options.apply(options.spec_of(options.stored_defaults(self._store)), given)
         specs = options.expand(structs.replace(spec, command=checked), matrix or {})
 
-        start = os.path.dirname(path or "") or "." if code is None else code and os.fspath(code)
-        wanted = start and (code is not None or commit or git.is_in_repository(start))
-        checkout = git.find(start, commit or "HEAD") if start and wanted else None
-        pinned = None if code is False else spec.code
-        if start and checkout:
-            pinned = git.pin(self._store, checkout, start if checkout.relative(".") is None else ".")
+        checkout, pinned = None, None if code is False else spec.code
+        if code is not False and (found := git.choose(code and os.fspath(code), path, commit)):
+            checkout, pinned = found, git.pin(self._store, found)
         kept = None
         if path and source:
             beside = os.path.join(pinned.folder if pinned else "", os.path.basename(path))
@@ -114,9 +111,7 @@ class JobQueue:
         stored = {} if clear else self.defaults()
         spec = options.apply(options.spec_of(stored), given)
         if code is not None:
-            spec = structs.replace(
-                spec, code=git.pin(self._store, git.find(os.fspath(code)), os.fspath(code))
-            )
+            spec = structs.replace(spec, code=git.pin(self._store, git.find(os.fspath(code))))
         usual = msgspec.to_builtins(Spec())
         stored = {name: value for name, value in msgspec.to_builtins(spec).items() if value != usual[name]}
         self._store.put(layout.DEFAULTS, records.encode({"version": records.VERSION, **stored}))

@@ -6,6 +6,7 @@ import hashlib
 import os
 import shutil
 import stat
+import sys
 
 import msgspec
 
@@ -114,7 +115,9 @@ class Scratch:
             raise Unsupported(f"{self.path} is not a directory of this user alone. Fix: remove it")
 
     def free(self) -> int:
-        return shutil.disk_usage(self.path).free
+        usage = shutil.disk_usage(self.path)
+        # Some file systems report no size at all.
+        return usage.free if usage.total else sys.maxsize
 
     def new(self) -> Spool:
         while True:
@@ -133,7 +136,7 @@ class Scratch:
     def abandoned(self) -> list[Spool]:
         """What dead workers of this queue left."""
         found = []
-        for name in os.listdir(self.path):
+        for name in os.listdir(self.path) if os.path.isdir(self.path) else ():
             if name.startswith(self._prefix):
                 with contextlib.suppress(OSError):
                     found.append(Spool(f"{self.path}/{name}"))

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from rollbox.spec import Mount
 
 log = logging.getLogger("rollbox.worker")
 T = TypeVar("T")
+_REMINDER_SECONDS = 30
 
 
 class WorkerOptions(Struct, frozen=True, kw_only=True):
@@ -70,19 +73,21 @@ class Site:
         self.can_mount = True
         """Whether a sandbox can write straight to the scratch folder. If not, its folders are copied out."""
         self.outage = ""
+        self._complained, self._owes_news = -math.inf, False
 
-    async def call(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Runs a call of the store in a thread, and says once when the store goes away and when it is back."""
+    async def call(self, work: Callable[..., T], *arguments: Any, on: type[RollboxError] = RollboxError) -> T:
+        """Runs a call of the store in a thread. `on` are the errors that mean an outage."""
         try:
             result = await asyncio.to_thread(work, *arguments)
-        except RollboxError as error:
-            if not self.outage:
-                log.warning("waiting: %s", error)
+        except on as error:
             self.outage = str(error)
+            if time.monotonic() - self._complained > _REMINDER_SECONDS:
+                log.warning("waiting: %s", error)
+                self._complained, self._owes_news = time.monotonic(), True
             raise
-        if self.outage:
+        if self._owes_news:
             log.info("the store answers again")
-            self.outage = ""
+        self.outage, self._owes_news = "", False
         return result
 
     async def patiently(self, work: Callable[..., T], *arguments: Any, on: type[RollboxError] = Fault) -> T:
@@ -90,5 +95,5 @@ class Site:
         delay = 0.1
         while True:
             with contextlib.suppress(on):
-                return await self.call(work, *arguments)
+                return await self.call(work, *arguments, on=on)
             await asyncio.sleep(delay := min(delay * 2, self.options.beat, 5))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import socket
 import time
@@ -82,13 +83,23 @@ class Worker:
         chores = [asyncio.create_task(chore) for chore in (self._report(), self._reap(), self._watch_spot())]
         try:
             await self._work()
-            while self._attempts:
-                await asyncio.wait(self._attempts.values())
+            await self._wind_down()
         finally:
             self._finished.set()
             await asyncio.gather(*chores)
         await self._leave()
         return self._broken
+
+    async def _wind_down(self) -> None:
+        site, waited = self._site, 0
+        while self._attempts:
+            await asyncio.wait(tasks := list(self._attempts.values()), timeout=1)
+            waited = waited + 1 if site.stopping.is_set() and site.outage and not self._held else 0
+            if waited > self._options.grace and self._attempts:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+                raise Fault(f"{site.outage}. Outputs stay in {site.scratch.path}, for the next worker here")
 
     async def _unless_stopped(self, work: Coroutine[Any, Any, Any]) -> Any:
         task, done = asyncio.create_task(work), asyncio.Event()
@@ -101,9 +112,12 @@ class Worker:
         return None
 
     async def _work(self) -> None:
-        site = self._site
+        site, swept = self._site, -math.inf
         while not site.stopping.is_set() and not self._broken:
             self._wake.clear()
+            if time.monotonic() - swept > _REAP_SECONDS:
+                self._recover()
+                swept = time.monotonic()
             if not self._proven:
                 await self._unless_stopped(self._prove())
                 continue
@@ -120,7 +134,6 @@ class Worker:
     async def _prove(self) -> None:
         self._info = await self._site.host.info()
         self._machine = machine_of(self._info, self._options.share_cost)
-        self._recover()
         need = self._machine.need(Ask()) or self._machine.room
         if problem := await smoke_test(self._site, self._info, need):
             self._break(f"its smoke test failed: {problem}")

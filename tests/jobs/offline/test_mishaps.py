@@ -154,7 +154,7 @@ def test_an_outage_is_waited_out_with_the_outputs_on_disk(outage, tmp_path, rest
     queue, cut, mend = outage
     [job] = queue.submit(f"echo began; {until()}; echo precious > $OUT/result")
     with Workers(queue.url, tmp_path) as workers:
-        flags = ["--until-empty", f"--lease={60 if restart else 2}"]
+        flags = ["--until-empty", "--grace=1", f"--lease={60 if restart else 2}"]
         worker = workers.start(*flags)
         has_said(queue, job, "began")
         cut()
@@ -162,8 +162,9 @@ def test_an_outage_is_waited_out_with_the_outputs_on_disk(outage, tmp_path, rest
         soon(lambda: workers.on_disk("*/flushed"))
         assert [path.read_text() for path in workers.on_disk("*/out/result")] == ["precious\n"]
         if restart:
-            worker.kill()
-            worker.wait()
+            worker.terminate()
+            assert worker.wait(scaled(90)) == 1
+            assert "Outputs stay in" in worker.said()
         mend()
         worker = workers.start(*flags) if restart else worker
         assert worker.wait(scaled(90)) == 0

@@ -2,10 +2,14 @@
 
 import json
 
-from rollbox import JobQueue
+import pytest
+
+from rollbox import JobQueue, Unsupported
 from rollbox.aws.clients import client
+from rollbox.jobs.access import Secrets
 from rollbox.jobs.store import entries, read
 from tests.jobs.workers import Workers, log_of, outputs
+from tests.support import moto
 
 ROLE = "arn:aws:iam::123456789012:role/jobs"
 # It asks boto3 for the credentials, as a job's code would, and hands them to the test.
@@ -54,3 +58,13 @@ def test_a_job_gets_credentials_for_its_own_folder_and_the_datasets(minio, tmp_p
     assert not may(s3.put_object, Bucket=data_bucket, Key="public/b")
     assert not may(s3.put_object, Bucket=bucket, Key="team/queue/pending/more.sh")
     assert not may(s3.put_object, Bucket=bucket, Key=f"team/runs/{job.id}/result.json")
+
+
+@pytest.mark.long
+def test_a_secret_comes_from_systems_manager():
+    with moto.server():
+        client("ssm").put_parameter(Name="/team/TOKEN", Value="hush", Type="SecureString")
+        secrets = Secrets(source="ssm:/team/")
+        assert secrets.get("TOKEN") == "hush"
+        with pytest.raises(Unsupported, match="no secret OTHER"):
+            secrets.get("OTHER")
