@@ -145,13 +145,13 @@ async def _run(
     if settings.mounts is not None:
         own["mounts"] = (*settings.mounts, scratch.path)
     async with aio.connect(settings=own) as host:
-        worker = Worker(Site(store, host, scratch, chosen, secrets, role), await host.info(), hooks)
+        site = Site(store, host, scratch, chosen, secrets, role)
 
         def interrupt() -> None:
-            worker.stop("the worker was interrupted")
+            site.stop("the worker was interrupted")
             log.info("press Ctrl-C again to end at once. The next worker here uploads what is left")
             signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-        loop.add_signal_handler(signal.SIGTERM, worker.stop, "the worker got SIGTERM")
+        loop.add_signal_handler(signal.SIGTERM, site.stop, "the worker got SIGTERM")
         loop.add_signal_handler(signal.SIGINT, interrupt)
-        return await worker.run()
+        return await Worker(site, await host.info(), hooks).run()

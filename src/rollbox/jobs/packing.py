@@ -6,7 +6,7 @@ from fractions import Fraction
 from msgspec import Struct
 
 from rollbox.jobs.markers import Ask, Marker
-from rollbox.spec import MIB
+from rollbox.spec import MIB, HostInfo
 
 _LEAST_MEMORY = 64 * MIB
 _SHARES_PER_GPU = 48
@@ -46,6 +46,15 @@ class Machine(Struct, frozen=True):
         usual = max(int(self.room.memory * part / 2) // MIB * MIB, _LEAST_MEMORY)
         need = Room(ask.cpus, ask.memory or usual, gpus)
         return need if need.within(self.room) else None
+
+
+def machine_of(info: HostInfo, share_cost: int) -> Machine:
+    gpus = [gpu for gpu in info.gpus if not gpu.quarantine]
+    cpus = min(info.cpus, info.cores) if info.policy.startswith("core") else info.cpus
+    # The engine admits a sandbox only while what it reserves is really free.
+    memory = int(min(info.memory * 0.9, max(info.memory_available, info.memory * 0.75)))
+    shares = [gpu.memory_mib or 0 for gpu in gpus if "gpu-sharing-mps" in info.capabilities]
+    return Machine(Room(cpus, memory, Fraction(len(gpus))), max(shares, default=0) * MIB, share_cost)
 
 
 class Choice(Struct, frozen=True):

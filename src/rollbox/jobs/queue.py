@@ -64,7 +64,7 @@ class JobQueue:
         specs = options.expand(structs.replace(spec, command=checked), matrix or {})
 
         checkout, pinned = None, None if code is False else spec.code
-        if code is not False and (found := git.choose(code and os.fspath(code), path, commit)):
+        if code is not False and (found := git.choose(os.fspath(code) if code else None, path, commit)):
             checkout, pinned = found, git.pin(self._store, found)
         kept = None
         if path and source:

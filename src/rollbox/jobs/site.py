@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -74,6 +74,22 @@ class Site:
         """Whether a sandbox can write straight to the scratch folder. If not, its folders are copied out."""
         self.outage = ""
         self._complained, self._owes_news = -math.inf, False
+
+    def stop(self, reason: str) -> None:
+        if not self.stopping.is_set():
+            log.info("stopping: %s", reason)
+            self.stop_reason = reason
+            self.stopping.set()
+
+    async def unless_stopped(self, work: Coroutine[Any, Any, Any]) -> Any:
+        task, done = asyncio.create_task(work), asyncio.Event()
+        task.add_done_callback(lambda _: done.set())
+        await pause(1e9, done, self.stopping)
+        if task.done():
+            return task.result()
+        task.cancel()
+        await asyncio.wait([task])
+        return None
 
     async def call(self, work: Callable[..., T], *arguments: Any, on: type[RollboxError] = RollboxError) -> T:
         """Runs a call of the store in a thread. `on` are the errors that mean an outage."""

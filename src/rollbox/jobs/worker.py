@@ -7,20 +7,19 @@ import os
 import socket
 import time
 from collections.abc import Callable, Coroutine
-from fractions import Fraction
 from typing import Any
 
-from rollbox.aws.metadata import POLL_SECONDS, Metadata
 from rollbox.errors import Fault, RollboxError
 from rollbox.jobs import journal, layout, records
 from rollbox.jobs.attempt import Attempt, describe
 from rollbox.jobs.claims import Claimer, Reaper
 from rollbox.jobs.hooks import Hooks
 from rollbox.jobs.markers import Ask
-from rollbox.jobs.packing import Choice, Machine, Room
+from rollbox.jobs.packing import Choice, machine_of
 from rollbox.jobs.records import Job, Outcome
 from rollbox.jobs.site import Site, log, pause
 from rollbox.jobs.smoke import smoke_test
+from rollbox.jobs.spot import SpotWatch
 from rollbox.jobs.status import Device, WorkerInfo, WorkerState, forget_dead_workers
 from rollbox.jobs.store import check_conditional_writes
 from rollbox.spec import MIB, HostInfo, format_size
@@ -33,21 +32,12 @@ _LEAST_DISK = 256 * MIB
 _ASK_AGAIN_SECONDS = 30
 
 
-def machine_of(info: HostInfo, share_cost: int) -> Machine:
-    gpus = [gpu for gpu in info.gpus if not gpu.quarantine]
-    cpus = min(info.cpus, info.cores) if info.policy.startswith("core") else info.cpus
-    # The engine admits a sandbox only while what it reserves is really free.
-    memory = int(min(info.memory * 0.9, max(info.memory_available, info.memory * 0.75)))
-    shares = [gpu.memory_mib or 0 for gpu in gpus if "gpu-sharing-mps" in info.capabilities]
-    return Machine(Room(cpus, memory, Fraction(len(gpus))), max(shares, default=0) * MIB, share_cost)
-
-
 class Worker:
     def __init__(self, site: Site, info: HostInfo, hooks: Hooks | None = None) -> None:
         self.name = records.make_id(socket.gethostname(), f"{os.getpid()}-{records.new_nonce()[:4]}")
         self._site, self._info, self._hooks, self._options = site, info, hooks, site.options
         self._machine = machine_of(info, site.options.share_cost)
-        self._metadata = Metadata(site.options.metadata_endpoint) if site.options.metadata_endpoint else None
+        self._spot = SpotWatch(site)
         self._claimer, self._reaper = Claimer(site.store, self.name, site.options.lease), Reaper(site.store)
         self._reaping = asyncio.Lock()
         self._attempts: dict[Attempt, asyncio.Task[None]] = {}
@@ -55,20 +45,14 @@ class Worker:
         self._wake, self._finished = asyncio.Event(), asyncio.Event()
         self._quick_failures: set[str] = set()
         self._key = f"{layout.WORKERS}{self.name}.json"
-        self._proven = self._protected = self._deaf = False
+        self._proven = self._protected = False
         self._broken = self._reason = ""
         self._idle_since = time.monotonic()
-
-    def stop(self, reason: str) -> None:
-        if not self._site.stopping.is_set():
-            log.info("stopping: %s", reason)
-            self._site.stop_reason = reason
-            self._site.stopping.set()
 
     async def run(self) -> str:
         """Returns why it is broken, if it is."""
         site = self._site
-        await self._unless_stopped(site.patiently(check_conditional_writes, site.store, layout.PROBES))
+        await site.unless_stopped(site.patiently(check_conditional_writes, site.store, layout.PROBES))
         if site.stopping.is_set():
             return ""
         if make_folder := getattr(site.store, "make_folder", None):
@@ -79,8 +63,11 @@ class Worker:
         room = self._machine.room
         sizes = f"{room.cpus} CPUs, {format_size(room.memory)}, {room.gpus} GPUs"
         log.info("%s works on %s with %s", self.name, site.store.url, sizes)
-        await self._look_for_notice()
-        chores = [asyncio.create_task(chore) for chore in (self._report(), self._reap(), self._watch_spot())]
+        await self._spot.look()
+        chores = [
+            asyncio.create_task(chore)
+            for chore in (self._report(), self._reap(), self._spot.watch(self._finished))
+        ]
         try:
             await self._work()
             await self._wind_down()
@@ -101,16 +88,6 @@ class Worker:
                 await asyncio.wait(tasks)
                 raise Fault(f"{site.outage}. Outputs stay in {site.scratch.path}, for the next worker here")
 
-    async def _unless_stopped(self, work: Coroutine[Any, Any, Any]) -> Any:
-        task, done = asyncio.create_task(work), asyncio.Event()
-        task.add_done_callback(lambda _: done.set())
-        await pause(1e9, done, self._site.stopping)
-        if task.done():
-            return task.result()
-        task.cancel()
-        await asyncio.wait([task])
-        return None
-
     async def _work(self) -> None:
         site, swept = self._site, -math.inf
         while not site.stopping.is_set() and not self._broken:
@@ -119,7 +96,7 @@ class Worker:
                 self._recover()
                 swept = time.monotonic()
             if not self._proven:
-                await self._unless_stopped(self._prove())
+                await site.unless_stopped(self._prove())
                 continue
             try:
                 if await self._claim():
@@ -189,7 +166,7 @@ class Worker:
                 return False
         # The same claim is repeated until its fate is known. If this worker stops first, the lease runs out.
         claiming = asyncio.create_task(site.patiently(claimer.claim, choice.ticket))
-        await self._unless_stopped(asyncio.wait([claiming]))
+        await site.unless_stopped(asyncio.wait([claiming]))
         await asyncio.wait([claiming], timeout=_REAP_SECONDS)
         if not claiming.done():
             claiming.cancel()
@@ -297,21 +274,6 @@ class Worker:
                 await self._scan()
             if await pause(min(self._options.beat, _REAP_SECONDS), self._finished):
                 return
-
-    async def _look_for_notice(self) -> None:
-        try:
-            if self._metadata and (notice := await asyncio.to_thread(self._metadata.spot_notice)):
-                self.stop(f"the spot instance will {notice.action} at {notice.time}")
-            self._deaf = False
-        except Fault as error:
-            if not self._deaf:
-                log.warning("a spot interruption would go unnoticed: %s", error)
-            self._deaf = True
-
-    async def _watch_spot(self) -> None:
-        every = min(POLL_SECONDS, self._options.beat)
-        while self._metadata and not await pause(every, self._finished, self._site.stopping):
-            await self._look_for_notice()
 
     def _describe(self) -> bytes:
         site, room = self._site, self._machine.room
