@@ -21,7 +21,7 @@ from rollbox.lab.plan import make_plan
 from rollbox.spec import KIB, MIB
 from tests.lab.synthetic import write_sweep
 
-_SECONDS = 1.0
+_SECONDS = 0.5
 
 
 async def _rollout_seconds(*, harnessed: bool) -> float:
@@ -48,7 +48,7 @@ def lab_harness(_: Path) -> Iterator[Row]:
             "ours": lambda: uvloop.run(_rollout_seconds(harnessed=True)),
             "bare": lambda: uvloop.run(_rollout_seconds(harnessed=False)),
         },
-        rounds=9,
+        rounds=25,
     )
     ours, bare = medians["ours"], medians["bare"]
     yield Row(

@@ -75,6 +75,8 @@ class Cell(Struct, frozen=True):
 
 def read_plan(path: str) -> dict[str, Any]:
     values = {name.replace("-", "_"): value for name, value in read_toml(Path(path)).items()}
+    if not values:
+        raise InvalidInput(f"{path} is empty: give a grid, such as densities = [1, 2, 4]")
     for name in values:
         if name not in Plan.__struct_fields__:
             raise InvalidInput(f"{path}: unknown key {name!r}: {_hint(name, Plan.__struct_fields__)}")

@@ -92,7 +92,7 @@ def _fault_of(fields: list[str], owner: Trial | None) -> str | None:
         except ValueError:
             good = False
         if not good:
-            return f"{name} is {row[name][:40]!r}, which is not a number of 0 or more"
+            return f"{name} is {row[name][:40]!r}, which is not a {'whole ' * (name in _WHOLE)}number of 0 or more"
     if row["status"] not in STATUSES:
         return f"the status {row['status'][:40]!r} is none of {', '.join(STATUSES)}: is the file truncated?"
     if not owner or (int(row["trial"]), int(row["density"])) != (owner.trial, owner.cell.density):
