@@ -90,8 +90,15 @@ def test_an_open_loop_counts_the_backlog_from_the_intended_start(load):
     assert (easy.throughput, max(each.queue for each in easy.timings)) == pytest.approx((20, QUEUED))
     behind = load(Stage(), 1, rate=20, warmup=0)
     assert [each.began for each in behind.timings] == pytest.approx([n / 20 for n in range(40)], abs=1e-6)
-    assert behind.timings[-1].queue == pytest.approx(39 * 0.05 + QUEUED)
+    assert behind.timings[-1].queue - behind.timings[0].queue == pytest.approx(39 * 0.05)
     assert behind.throughput == pytest.approx(10, rel=0.02)
+
+
+def test_an_open_loop_is_steady_while_its_measured_rollouts_run(load):
+    done = load(stage := Stage(), 50, rate=200, seconds=0.005, warmup=0)
+    assert len(done.timings) == 1
+    # The first round, and a rollout's length of arrivals on each side.
+    assert stage.made == pytest.approx(50 + 20 + 1 + 20, abs=2)
 
 
 def test_an_open_loop_gives_up_on_a_backlog_and_counts_it(load):

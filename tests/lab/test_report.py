@@ -79,6 +79,15 @@ def test_too_few_samples_give_no_percentile_and_no_recommendation(small, report)
     assert "needs 368 rollouts" in found["recommendations"][0]["notes"][0]
 
 
+def test_a_density_that_an_open_loop_never_reached_is_doubted(tmp_path, report):
+    folder = write_sweep(tmp_path / "run", 10, densities=[8], rate=10)
+    trials = [
+        json.loads(line) | {"throughput": 10} for line in (folder / "trials.jsonl").read_text().splitlines()
+    ]
+    (folder / "trials.jsonl").write_text("".join(json.dumps(each) + "\n" for each in trials))
+    assert "not put to the test" in report(folder)["recommendations"][0]["notes"][-1]
+
+
 def test_a_comparison_tells_a_change_from_noise(tmp_path, report, lab):
     def run(name, **options):
         return write_sweep(tmp_path / name, 300, **{"densities": [8], "repeats": 5} | options)

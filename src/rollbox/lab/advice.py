@@ -78,7 +78,13 @@ def recommend(
         notes.append(f"At that density, the difference in throughput is noise against: {'; '.join(equals)}.")
     if best.cost_per_million:
         notes.append(f"A million rollouts cost {figure(best.cost_per_million)}, in the currency of --price.")
-    if cell.density == max(plan.densities or ()):
+    in_flight = best.throughput.value * (sum(best.phases.values()) - best.phases["queue"])
+    if plan.rate and in_flight < cell.density / 2:
+        notes.append(
+            f"At this rate only {figure(in_flight)} were in flight on average, so that density was not put to "
+            "the test: raise --rate, or leave it out."
+        )
+    elif cell.density == max(plan.densities or ()):
         notes.append("It is the highest density in the sweep: a higher one may do as well.")
     settings: dict[str, Value] = {"isolation": cell.isolation, "policy": cell.policy}
     settings |= {} if cell.pool is None else {"pool": cell.pool}

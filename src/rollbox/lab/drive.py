@@ -50,6 +50,7 @@ class Load:
         self._lanes = math.ceil(density / plan.group_size)
         self._groups = itertools.count()
         self._opens = math.inf
+        self._over = False
         self._admissions: list[float] = []
 
     async def run(self) -> None:
@@ -61,7 +62,6 @@ class Load:
         """Each lane is timed over whole groups, and keeps the load on until the last lane's are done."""
         warm_at = perf_counter() + self._plan.warmup
         cold = measuring = self._lanes
-        finished = asyncio.get_running_loop().create_future()
 
         async def lane() -> None:
             nonlocal cold, measuring
@@ -80,33 +80,47 @@ class Load:
             self.throughput += good / (now - first)
             measuring -= 1
             if not measuring:
-                self._meter.end()
-                finished.set_result(None)
+                self._end()
             # These run to their end: a create that is cancelled leaves work behind for the next trial.
-            while not finished.done():
+            while not self._over:
                 await self._group(perf_counter(), measured=False)
 
         await _together(lane() for _ in range(self._lanes))
 
     async def _open_loop(self, rate: float) -> None:
-        """Groups arrive on a fixed timetable, however far behind the host is."""
-        plan = self._plan
-        await _together(self._group(perf_counter(), measured=False) for _ in range(self._lanes))
+        """Groups arrive on a fixed timetable, however far behind the host is, until the measured ones have ended."""
+        plan, began = self._plan, perf_counter()
+        await _together(self._group(began, measured=False) for _ in range(self._lanes))
         gap = plan.group_size / rate
-        warm, count = math.ceil(plan.warmup / gap), math.ceil(plan.seconds / gap)
+        # The load is steady only once arrivals have come for as long as a rollout lasts.
+        warm, count = math.ceil(max(plan.warmup, perf_counter() - began) / gap), math.ceil(plan.seconds / gap)
         self._opens = perf_counter() + warm * gap
-        async with asyncio.TaskGroup() as arrivals:
-            for number in range(-warm, count):
+
+        async def arrive() -> None:
+            for number in itertools.count(-warm):
                 due = self._opens + number * gap
                 await asyncio.sleep(due - perf_counter())
                 if number == 0:
                     self._meter.begin()
                 # The loop's timers have a grain of a millisecond, and may be that early.
-                arrivals.create_task(self._group(min(due, perf_counter()), measured=number >= 0))
-        self._meter.end()
+                group = tasks.create_task(self._group(min(due, perf_counter()), measured=0 <= number < count))
+                if 0 <= number < count:
+                    group.add_done_callback(lambda _: ended.release())
+
+        ended = asyncio.Semaphore(0)
+        async with asyncio.TaskGroup() as tasks:
+            arrivals = tasks.create_task(arrive())
+            for _ in range(count):
+                await ended.acquire()
+            arrivals.cancel()
+            self._end()
         # A host that is behind takes longer to let them all in than they took to arrive.
         taken = max(self._admissions) - min(self._admissions) + gap
         self.throughput = sum(each.status == "ok" for each in self.timings) / max(count * gap, taken)
+
+    def _end(self) -> None:
+        self._over = True
+        self._meter.end()
 
     async def _group(self, began: float, *, measured: bool) -> int:
         """Returns how many ended well."""
@@ -118,6 +132,8 @@ class Load:
     async def _rollout(self, began: float, group: int | None) -> bool:
         box, started, ran, probing = None, 0.0, 0.0, 0.0
         async with self._slots:
+            if self._over:
+                return False
             asked = perf_counter()
             try:
                 try:
