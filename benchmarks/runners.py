@@ -3,21 +3,24 @@
 import contextlib
 import re
 import shutil
+import statistics
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import rollbox
 from benchmarks.measure import Row, Unavailable, duration, interleave
-from benchmarks.peers import private_docker
+from benchmarks.peers import need
 from rollbox.spec import MIB
 from tests.runners.site import Site, open_site
 from tests.support.docker import docker_image
 from tests.support.timing import eventually
+from tests.testhost.programs import mortal
 
 _JOBS = {
     "nothing": "true",
@@ -27,23 +30,41 @@ _ROUNDS = 5
 _MANY, _WARM_UP = 200, 20
 
 
-def _turnaround(site: Site, script: str) -> float:
+def _turnaround(site: Site, script: str, listening: list[float]) -> float:
     """From the job's last report to GitHub, until GitHub is asked for the next runner."""
     site.await_states("waiting")
     asked = len(site.github.registered_at)
-    job = site.begin(script)
-    site.finish(job)
-    eventually(lambda: len(site.github.registered_at) > asked)
+    site.finish(job := site.begin(script))
+    (runner,) = eventually(site.github.waiting, 60)
+    listening.append(runner.online_at - job.ended_at)
     return site.github.registered_at[asked] - job.ended_at
 
 
 def _bare_dockerd(folder: Path) -> float:
-    """Until it listens, by its own log. It has no bridge and no firewall to set up, so it does less."""
-    parent, began = Path(tempfile.mkdtemp(dir=folder)), time.time()
-    with private_docker(parent):
-        log = next(parent.glob("*/log"))
-        line = eventually(lambda: re.search(r'time="(\S+)".*API listen on', log.read_text()))
-    return datetime.fromisoformat(line[1]).timestamp() - began
+    """Until it listens. It has its default bridge and firewall, in namespaces of its own."""
+    data = tempfile.mkdtemp(dir=folder)
+    script = 'for d in /run /etc/docker /opt; do [ -d $d ] && mount -t tmpfs none $d; done; exec "$@"'
+    apart = [
+        "unshare",
+        "--net",
+        "--mount",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+        "sh",
+        "-c",
+        script,
+    ]
+    command = [*apart, "sh", need("dockerd"), f"--data-root={data}"]
+    with subprocess.Popen(mortal(command, "KILL"), stderr=subprocess.PIPE, text=True) as daemon:
+        try:
+            began = time.monotonic()
+            if not any("API listen on" in line for line in daemon.stderr):
+                raise Unavailable("dockerd did not start")
+            return time.monotonic() - began
+        finally:
+            daemon.kill()
 
 
 def runner_turnaround(folder: Path) -> Iterator[Row]:
@@ -53,14 +74,20 @@ def runner_turnaround(folder: Path) -> Iterator[Row]:
             image = docker_image(host, folder)
         except pytest.skip.Exception as reason:
             raise Unavailable(str(reason)) from None
+    listening: dict[str, list[float]] = {name: [] for name in _JOBS}
     with open_site(folder) as site:
         site.start(image=image, docker="on", memory="2GiB", disk="8GiB")
-        blocks = {name: lambda script=script: _turnaround(site, script) for name, script in _JOBS.items()}
-        seconds = interleave({"dockerd": lambda: _bare_dockerd(folder), **blocks}, _ROUNDS, settle=0.5)
-    peer = f"a bare `dockerd` starts in {duration(seconds['dockerd'])}"
+        blocks = {name: partial(_turnaround, site, _JOBS[name], listening[name]) for name in _JOBS}
+        seconds = interleave({"dockerd": partial(_bare_dockerd, folder), **blocks}, _ROUNDS, settle=0.5)
+    peer = seconds["dockerd"]
+    beside = f"a bare `dockerd` starts in {duration(peer)}"
     for name in _JOBS:
-        work = f"A CI slot with Docker is clean again, after a job that wrote {name}"
-        yield Row(work, duration(seconds[name]), peer, seconds[name] / seconds["dockerd"], most=2)
+        work = f"After a CI job that wrote {name}, its slot is clean and asks for a registration"
+        yield Row(work, duration(seconds[name]), beside, seconds[name] / peer, most=2)
+        whole = statistics.median(listening[name])
+        yield Row(
+            "The same, until the next runner listens, with Docker up", duration(whole), beside, whole / peer
+        )
 
 
 def _footprint(site: Site) -> tuple[int, int, int]:

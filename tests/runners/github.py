@@ -52,14 +52,14 @@ class Runner:
     name: str
     labels: list
     group: int = 1
-    online: bool = False
+    online_at: float = 0
     job: Job | None = None
     secret: str = field(default_factory=secrets.token_hex)
 
     def shown(self):
         return {
             "id": self.id, "name": self.name, "os": "linux", "runner_group_id": self.group, "busy": bool(self.job),
-            "status": "online" if self.online else "offline", "ephemeral": True,
+            "status": "online" if self.online_at else "offline", "ephemeral": True,
             "labels": [{"id": at, "name": name, "type": "read-only"} for at, name in enumerate(self.labels)],
         }  # fmt: skip
 
@@ -116,7 +116,7 @@ class GitHub:
         return runner.job
 
     def waiting(self):
-        return [runner for runner in list(self.runners.values()) if runner.online and not runner.job]
+        return [runner for runner in list(self.runners.values()) if runner.online_at and not runner.job]
 
     def _check_app(self, bearer):
         try:
@@ -243,7 +243,7 @@ class GitHub:
         with self.changed:
             if not (runner := self.runners.get(int(id))) or runner.secret != secret:
                 return 404, b""
-            runner.online = True
+            runner.online_at = runner.online_at or time.monotonic()
             if action == "next":
                 self.changed.wait_for(lambda: runner.id not in self.runners or self.assign(runner))
                 if not runner.job:

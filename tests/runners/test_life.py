@@ -126,6 +126,19 @@ def test_a_slot_comes_back_when_its_supervisor_is_killed(site):
     assert site.job("echo again") == "again\n"
 
 
+@pytest.mark.long
+def test_a_registration_is_given_back_if_its_sandbox_cannot_start(site):
+    job = site.start().begin("hold")
+    site.await_held(job)
+    moved = site.runner_dir.rename(site.folder / "moved")
+    site.finish(job)
+    site.await_states("offline")
+    eventually(lambda: not site.github.runners)
+    assert len(site.github.registered_at) <= 2
+    moved.rename(site.runner_dir)
+    assert site.job("echo back") == "back\n"
+
+
 def test_the_runner_is_updated_between_jobs(site):
     site.github.release = "2.301.0", runner.archive("2.301.0")
     (site.runner_dir / ".env").write_text(" settings")
@@ -171,7 +184,7 @@ def test_a_silent_script_of_ones_own_serves_a_repository_on_an_enterprise_server
         own = runner.write(tmp_path / "own", {"run.sh": OWN_SCRIPTS[language]})
         (own / "run.sh").chmod(0o600)
         site.start(runner_dir=own, org=None, repo=REPO)
-        lines = site.job("cat /proc/*/cmdline")
+        lines = site.job("cat /proc/*/cmdline || true")
         assert "run.sh" in lines
         assert not [secret for secret in site.github.secrets if secret in lines]
         eventually(lambda: site.slots()[0]["jobs"]["other"] == 1)

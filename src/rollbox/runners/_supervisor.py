@@ -28,6 +28,8 @@ from rollbox.spec import Mount
 _FIRST_CONTACT_SECONDS = 60
 _SILENCE_SECONDS = 3
 _WATCH_SECONDS = 3
+_QUIET_TRIES = 3
+_LONGEST_PAUSE = 15
 _MOST_WARNINGS = 20
 # The runner reads these from its own folder, so they go along to a newer release.
 _RUNNER_SETTINGS = (".env", ".path")
@@ -38,7 +40,9 @@ class Supervisor:
         self._recipe = recipe
         self._report = Report(stamp=stamp, docker=recipe.docker != "off", release=recipe.release)
         self._daemon: asyncio.StreamWriter | None = None
-        self._orders: asyncio.Queue[Order] = asyncio.Queue()
+        self._order: Order | None = None
+        """For the runner that the slot has, or is about to start."""
+        self._news = asyncio.Event()
         self._stop = asyncio.Event()
         self._leaving = False
         self._copies = False
@@ -55,46 +59,46 @@ class Supervisor:
         if str(message) not in self._report.warnings:
             self._tell(warnings=[*self._report.warnings, str(message)][:_MOST_WARNINGS])
 
-    def _leave(self) -> None:
-        self._leaving = True
-        self._orders.put_nowait(Order("quit"))
-
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._daemon = writer
         self._tell()
         with contextlib.closing(writer):
+            self._news.set()
             while order := await _wire.receive(reader, Order):
-                if order.do == "run":
-                    self._orders.put_nowait(order)
-                elif order.do == "quit":
-                    self._leave()
-                elif order.runner == self._report.runner and (
-                    order.do == "kill" or self._report.phase != "busy"
-                ):
-                    self._stop.set()
+                self._obey(order)
+                self._news.set()
         if self._daemon is writer:
             self._daemon = None
-            self._orders.put_nowait(Order("quit"))
+            self._news.set()
 
-    async def _next_order(self, seconds: float) -> Order | None:
-        """`quit` if the daemon said so, or if there is no daemon to give this slot another runner."""
+    def _obey(self, order: Order) -> None:
+        report = self._report
+        if order.do == "quit":
+            self._leaving = True
+        elif order.do == "run" and report.phase == "ready":
+            self._order = order
+            self._stop.clear()
+            self._tell(phase="starting", runner=order.runner, name=order.name, ending=None)
+        elif order.runner == report.runner and (order.do == "kill" or report.phase != "busy"):
+            self._stop.set()
+
+    @property
+    def _needed(self) -> bool:
+        """With no daemon, nobody would give this slot another runner."""
+        return bool(self._order or (self._daemon and not self._leaving))
+
+    async def _pause(self, seconds: float) -> None:
+        self._news.clear()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while (order := await self._orders.get()).do == "quit" and self._daemon and not self._leaving:
-                    pass
-                return order
-        return None
+            await asyncio.wait_for(self._news.wait(), seconds)
 
     async def serve(self, listener: socket.socket) -> None:
         await asyncio.start_unix_server(self._attend, sock=listener, limit=_wire.LONGEST_LINE)
-        # The daemon connected before this process began, so that connection is accepted first.
-        async with asyncio.timeout(_FIRST_CONTACT_SECONDS):
-            while not self._daemon and self._orders.empty():
-                await asyncio.sleep(0.001)
+        await asyncio.wait_for(self._news.wait(), _FIRST_CONTACT_SECONDS)
         failures = 0
         async with contextlib.AsyncExitStack() as stack:
             host: Host | None = None
-            while self._daemon and not self._leaving:
+            while self._needed:
                 try:
                     if not host:
                         host = await connect(settings=self._recipe.settings)
@@ -104,26 +108,41 @@ class Supervisor:
                 except RollboxError as error:
                     failures += 1
                     # The last job's disk may still be in the way.
-                    if failures > 3 or not isinstance(error, Busy):
-                        self._tell(
-                            phase="offline", trouble=str(error), mistake=isinstance(error, InvalidInput)
-                        )
+                    if failures > _QUIET_TRIES or not isinstance(error, Busy):
+                        self._go_offline(error)
                     if not isinstance(error, Busy | Unsupported | InvalidInput):
                         await stack.aclose()
                         host = None
-                    await self._next_order(min(0.1 * 2 ** min(failures, 10), 15))
+                    if self._needed:
+                        await self._pause(min(0.1 * 2 ** min(failures, 10), _LONGEST_PAUSE))
 
-    async def _one_sandbox(self, host: Host) -> None:
+    def _go_offline(self, error: RollboxError) -> None:
+        if self._order:
+            self._ended(Ending(self._order.runner, True, False, "", "fault", 0, 0, str(error)))
+        self._tell(phase="offline", trouble=str(error), mistake=isinstance(error, InvalidInput))
+
+    def _ended(self, ending: Ending) -> None:
+        self._order = None
+        self._tell(phase="preparing", runner=0, name="", job="", ending=ending)
+
+    async def _check_gpus(self, host: Host) -> None:
         if trouble := await _gpus.trouble(host, self._recipe.slot):
             raise Unsupported(trouble)
+
+    async def _one_sandbox(self, host: Host) -> None:
+        await self._check_gpus(host)
+        ending = self._report.ending
+        if self._report.phase == "preparing" and ending and ending.status == "exited":
+            # The last sandbox worked and is gone, so GitHub can be asked while the next one starts.
+            self._tell(phase="ready")
         async with contextlib.AsyncExitStack() as stack:
             box, launch = await self._prepare(host, stack)
-            self._tell(phase="ready", trouble="", mistake=False)
-            while not (order := await self._next_order(_WATCH_SECONDS)):
-                if trouble := await _gpus.trouble(host, self._recipe.slot):
-                    raise Unsupported(trouble)
-            if order.do == "run":
-                await self._run(host, box, launch, order)
+            self._tell(phase="starting" if self._order else "ready", trouble="", mistake=False)
+            while self._needed and not self._order:
+                await self._pause(_WATCH_SECONDS)
+                await self._check_gpus(host)
+            if self._order:
+                await self._run(host, box, launch, self._order)
 
     async def _prepare(self, host: Host, stack: contextlib.AsyncExitStack) -> tuple[Sandbox, _start.Launch]:
         recipe = self._recipe
@@ -179,8 +198,7 @@ class Supervisor:
     async def _run(self, host: Host, box: Sandbox, launch: _start.Launch, order: Order) -> None:
         output, began = Output(order.jit_config), time.monotonic()
         status, code, words = "stopped", 0, ""
-        self._stop.clear()
-        self._tell(phase="starting", runner=order.runner, name=order.name, speaks=launch.stock, ending=None)
+        self._tell(speaks=launch.stock)
         tasks = [
             running := asyncio.ensure_future(self._follow(box, launch, order.jit_config, output)),
             asyncio.ensure_future(self._stop.wait()),
@@ -198,17 +216,8 @@ class Supervisor:
             await asyncio.gather(*tasks, return_exceptions=True)
         # After a job, the output may hold what the job chose, and is not for the host's log.
         words = words or ("" if output.took_job else output.last_words())
-        ending = Ending(
-            order.runner,
-            self._report.speaks,
-            output.took_job,
-            output.result,
-            status,
-            code,
-            time.monotonic() - began,
-            words,
-        )
-        self._tell(phase="preparing", runner=0, name="", job="", ending=ending)
+        said = self._report.speaks, output.took_job, output.result
+        self._ended(Ending(order.runner, *said, status, code, time.monotonic() - began, words))
 
     async def _follow(
         self, box: Sandbox, launch: _start.Launch, secret: str, output: Output
