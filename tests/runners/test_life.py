@@ -77,6 +77,7 @@ def test_a_job_and_a_waiting_runner_outlive_the_daemon(site):
     assert not site.events("runner crashed")
 
 
+@pytest.mark.long
 def test_slots_end_with_their_last_job_when_no_daemon_comes(site):
     job = site.start().begin("hold")
     site.daemon.kill()
@@ -118,6 +119,7 @@ def test_a_runner_that_crashes_at_once_backs_off(site):
     assert (site.daemon.wait(scaled(60)), site.github.runners) == (0, {})
 
 
+@pytest.mark.long
 def test_a_slot_comes_back_when_its_supervisor_is_killed(site):
     site.start().await_states("waiting")
     (before,) = site.github.waiting()

@@ -79,6 +79,10 @@ class Daemon:
         self.changed()
 
     def end_jobs(self) -> None:
+        if (
+            self._stopping and not self._tenders
+        ):  # It is still waiting for GitHub, and has no slot to give orders to.
+            self.leave()
         for tender in self._tenders:
             tender.kill()
 

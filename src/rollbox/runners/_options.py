@@ -74,6 +74,8 @@ def slot_settings(settings: Settings) -> dict[str, Any]:
     own = {"host_cores": 0, "pool": 0, "queue_timeout": _QUEUE_SECONDS, "background_cleanup": True}
     if settings.processes == Settings().processes:
         own["processes"] = _PROCESSES
+    # `mounts` limits what callers ask for, and here the operator asks.
+    settings = msgspec.structs.replace(settings, mounts=None)
     usual = msgspec.to_builtins(Settings())
     return {
         name: value for name, value in msgspec.to_builtins(settings).items() if value != usual[name]

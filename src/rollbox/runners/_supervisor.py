@@ -136,7 +136,14 @@ class Supervisor:
             # The last sandbox worked and is gone, so GitHub can be asked while the next one starts.
             self._tell(phase="ready")
         async with contextlib.AsyncExitStack() as stack:
-            box, launch = await self._prepare(host, stack)
+            preparing = asyncio.ensure_future(self._prepare(host, stack))
+            preparing.add_done_callback(lambda _: self._news.set())
+            while self._needed and not preparing.done():
+                await self._pause(_LONGEST_PAUSE)
+            if preparing.cancel():  # A drain need not wait for an image's pull.
+                await asyncio.gather(preparing, return_exceptions=True)
+                return
+            box, launch = preparing.result()
             self._tell(phase="starting" if self._order else "ready", trouble="", mistake=False)
             while self._needed and not self._order:
                 await self._pause(_WATCH_SECONDS)

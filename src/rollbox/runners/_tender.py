@@ -266,8 +266,10 @@ class Tender:
         if not took_job:
             # GitHub forgets a runner after its one job. That tells a quick job from a crash where the runner is silent.
             try:
-                took_job = await self._daemon.github.remove(ending.runner) != "removed" and not ending.speaks
-            except Failed:
+                async with asyncio.timeout(_ASK_SECONDS):
+                    removal = await self._daemon.github.remove(ending.runner)
+                took_job = removal != "removed" and not ending.speaks
+            except (Failed, TimeoutError):
                 self._daemon.want_sweep()
         how = {"status": ending.status, "exit_code": ending.exit_code, "seconds": round(ending.seconds, 1)}
         if took_job:
