@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import sys
 import threading
 from typing import Any
 
@@ -29,6 +30,9 @@ _starting = threading.Lock()
 
 def start_ray(address: str | None) -> Any:
     """The `ray` module, connected. It never starts a cluster, which would hide that the real one was not found."""
+    if "ray" not in sys.modules:
+        # Ray would take SIGTERM for a crash, and abort the process three seconds into its orderly end.
+        os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     try:
         import ray
     except ImportError:
@@ -74,7 +78,6 @@ class RayCluster(Cluster):
         self._ray, self._name, self._terms = ray, name, terms
         self._caller = os.urandom(8).hex()
         self._registrar: Any = None
-        self._misses = 0
         self._joining = asyncio.Lock()
 
     def driver(self, patience: float) -> ClusterDriver:
@@ -104,10 +107,7 @@ class RayCluster(Cluster):
         try:
             roster: Roster = decode(await self._call("read", self._caller), Roster)
         except _Ended:
-            # The call that is under way when it is restarted fails in the same way.
-            self._misses += 1
-            return Roster() if self._misses > 1 else self.roster
-        self._misses = 0
+            return Roster()
         # A registrar that has been restarted has not heard from its nodes yet.
         known = {node.id for node in roster.nodes}
         kept = [node for node in self.roster.nodes if node.id not in known] if roster.starting else []
@@ -129,6 +129,7 @@ class RayCluster(Cluster):
             "get_if_exists": True,
             "num_cpus": 0,
             "max_restarts": -1,
+            "max_task_retries": -1,
             "scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=True),
         }
         actor = self._ray.remote(Registrar).options(**options)

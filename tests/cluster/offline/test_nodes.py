@@ -135,6 +135,7 @@ def test_two_servers_give_one_cluster_to_every_kind_of_client(host, tmp_path, mo
         assert first.run("token", "rm", "team").returncode == 0
         with pytest.raises(rollbox.InvalidInput, match="token"):
             slowly(lambda: not box.usage())
+    assert "SIGTERM received" not in (first.folder / "server.log").read_text()
     assert not [line for each in (first, second) for line in each.logs() if line["level"] == "error"]
 
 
