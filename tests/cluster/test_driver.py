@@ -1,12 +1,14 @@
 """The cluster's driver and its nodes' engines, all real. Ray only tells a caller where they are."""
 
 import asyncio
+import json
 import os
 import pickle
 import signal
 import socket
 from collections import Counter
 
+import httpx
 import pytest
 import pytest_asyncio
 from human_eval.data import read_problems
@@ -15,7 +17,9 @@ import rollbox
 from rollbox.client.served.link import Link
 from rollbox.server.cluster import door
 from rollbox.server.control import Admission
+from rollbox.server.serve import serve
 from rollbox.server.tokens import Token
+from rollbox.settings import load_settings
 from tests.cluster.local import local_cluster
 from tests.support.shell_image import shell_image
 from tests.support.timing import aeventually, scaled
@@ -156,6 +160,35 @@ async def test_a_node_lets_nobody_in_without_the_secret(cluster, host):
     assert await reader.read() == b""
     writer.close()
     assert (await host.info()).machines == 2
+
+
+async def test_a_server_relays_each_session_to_its_node(cluster, host, tmp_path, monkeypatch):
+    async def join(url):
+        return cluster
+
+    lines = []
+    monkeypatch.setattr("rollbox.client.cluster.join", join)
+    monkeypatch.setattr("rollbox.server.logs.sink", lambda line: lines.append(json.loads(line)))
+    monkeypatch.setattr("rollbox.server.logs.capture_libraries", lambda: None)
+    monkeypatch.setenv("ROLLBOX_URL", "ray")
+    serving = asyncio.ensure_future(serve(load_settings({"listen": "127.0.0.1:0", "home": tmp_path})))
+    try:
+        [url] = await aeventually(lambda: [line["url"] for line in lines if line["event"] == "listening"])
+        async with rollbox.aio.connect(url) as client, httpx.AsyncClient(base_url=url, timeout=None) as http:
+            boxes = await on_each(cluster, client)
+            assert [(await box.exec("echo hi")).stdout for box in boxes.values()] == [b"hi\n"] * 2
+            for box in boxes.values():
+                assert (await http.get(f"/v1/sandboxes/{box.id}")).json()["id"] == box.id
+            answer = await http.post("/run_code", json={"code": "print(42)", "language": "python"})
+            assert answer.json()["run_result"]["stdout"] == "42\n"
+            assert (await http.put("/v1/drain", json={"draining": True})).status_code == 422
+    finally:
+        serving.cancel()
+        await asyncio.wait([serving])
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().remove_signal_handler(number)
+    assert not [line for line in lines if line["level"] == "error"]
+    assert (await (await host.attach(boxes["a"].id)).exec("echo on")).stdout == b"on\n"
 
 
 @pytest.mark.slow

@@ -4,7 +4,9 @@ import sys
 import pytest
 
 import rollbox
+from rollbox.machine.topology import Core, Node, Topology
 from rollbox.ray._terms import Terms, hosts, parse_url, share
+from rollbox.server.cluster.node import pick_cpus
 
 
 @pytest.mark.parametrize(
@@ -23,6 +25,14 @@ from rollbox.ray._terms import Terms, hosts, parse_url, share
 )
 def test_what_is_taken_of_a_node(terms, total, free, taken):
     assert share(terms, total, free) == taken
+
+
+def test_nodes_that_share_a_machine_do_not_all_take_the_same_cpus():
+    cores = tuple(Core((n, n + 8), (n, n + 8), 0) for n in range(8))
+    machine = Topology(tuple(range(16)), (Node(0, tuple(range(16)), cores, 0, 0),), (), "0-15")
+    assert pick_cpus(machine, 14, None, "a") == [*range(1, 8), *range(9, 16)]
+    assert len({tuple(pick_cpus(machine, 4, None, name)) for name in "abcdefgh"}) == 4
+    assert pick_cpus(machine, 4, 4.0, "a") == pick_cpus(machine, 99, None, "a") == [*range(16)]
 
 
 def test_marked_nodes_are_the_only_ones_used():

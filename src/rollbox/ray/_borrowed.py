@@ -15,7 +15,7 @@ from rollbox.client.cluster.roster import ENGINE_DIGITS, Directory, Node, Roster
 from rollbox.client.driver import Handle
 from rollbox.client.served.protocol import Details, Moved, decode, encode, status_of
 from rollbox.engine.requests import ForkRequest, JobRequest
-from rollbox.errors import SandboxClosed
+from rollbox.errors import Fault, SandboxClosed
 from rollbox.guest.job import Ending, Job
 from rollbox.images.image import Image, ImageConfig
 from rollbox.server.cluster import door
@@ -27,6 +27,7 @@ ADMISSION = Admission(Token(DEFAULT, "", admin=True), "client")
 """Whoever can run a Ray task can run anything on the nodes, and so is an operator."""
 
 _IDLE_SECONDS = 10.0
+_MARGIN = 5.0
 
 _drivers: dict[tuple[int, asyncio.AbstractEventLoop, str], "_Driver"] = {}
 
@@ -85,7 +86,16 @@ class Borrowed:
         return self._found
 
     async def start(self, request: JobRequest) -> Job:
-        return await (self._found or await self._handle()).start(request)
+        if not (handle := self._found):
+            try:
+                handle = await asyncio.wait_for(
+                    self._handle(), request.timeout + _MARGIN if request.timeout else None
+                )
+            except TimeoutError:
+                raise Fault(
+                    "the command's timeout has passed, and its sandbox's node has not answered"
+                ) from None
+        return await handle.start(request)
 
     def status(self, ending: Ending) -> Status:
         return status_of(ending)

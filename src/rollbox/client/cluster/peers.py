@@ -152,6 +152,8 @@ class Peers:
         """`usable`, for a caller that needs at least one."""
         if self.closed:
             raise SandboxClosed("the host is closed")
+        if self.directory.is_stale:
+            await self.directory.refresh()
         if not self.directory.nodes:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.directory.revive(), self._patience)

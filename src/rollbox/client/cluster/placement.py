@@ -40,6 +40,7 @@ def need_of(request: SandboxRequest) -> Need:
     named = request.gpus if isinstance(request.gpus, tuple) else (request.gpu_device or "",)
     capabilities = {
         "network": request.network,
+        "nested": request.nested,
         "gpu-sharing-mps": request.gpu_memory,
         request.isolation: request.isolation != "auto",
     }

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ ENGINE_DIGITS = 8
 
 _SECONDS = 1.0
 _NODES_A_SECOND = 200
+_STALE_SECONDS = 25.0
 _REMEMBERED = 65536
 
 
@@ -48,6 +50,7 @@ class Directory:
         self.gone: dict[str, str] = {}
         """The address of each engine that was in an earlier roster."""
         self._reported: set[Problem] = set()
+        self._tried = time.monotonic()
         self._refreshing: asyncio.Task[None] | None = None
         self._following: asyncio.Task[None] | None = None
 
@@ -64,6 +67,12 @@ class Directory:
     async def _refresh(self) -> None:
         with contextlib.suppress(RollboxError):
             self.take(await self._read())
+        self._tried = time.monotonic()
+
+    @property
+    def is_stale(self) -> bool:
+        """Its event loop has been held up, perhaps for so long that idle engines have ended."""
+        return time.monotonic() - self._tried > _STALE_SECONDS
 
     async def revive(self) -> None:
         """For a caller that needs a node, when there is none."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from rollbox.spec import HostInfo, Problem
+from rollbox.spec import Counters, HostInfo, Problem
 
 _OF_AN_ENGINE = ("sandboxes", "pooled", "queued")
 _OF_A_MACHINE = ("cpus", "cores", "nodes", "memory", "memory_available", "machines")
@@ -16,12 +16,23 @@ def of_node(engines: Sequence[HostInfo]) -> HostInfo:
     return structs.replace(engines[0], **counts)
 
 
+def _counters(nodes: Sequence[Counters]) -> Counters:
+    """CPU time is added up, and pressure is averaged."""
+    found = {}
+    for name in Counters.__struct_fields__:
+        values = [getattr(each, name) for each in nodes]
+        if None not in values:
+            found[name] = sum(values) / (len(values) if name.endswith("pressure") else 1)
+    return Counters(**found)
+
+
 def of_cluster(nodes: Sequence[HostInfo], problems: Sequence[Problem]) -> HostInfo:
     """It has a capability if any node has. A sandbox is on one node, so the free disk is that of the fullest."""
     sums = {name: sum(getattr(info, name) for info in nodes) for name in (*_OF_AN_ENGINE, *_OF_A_MACHINE)}
     return structs.replace(
         nodes[0],
         **sums,
+        counters=_counters([info.counters for info in nodes]),
         cgroups=min(info.cgroups for info in nodes),
         disk_available=min(info.disk_available for info in nodes),
         capabilities=tuple(dict.fromkeys(name for info in nodes for name in info.capabilities)),

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
 import shutil
 import subprocess
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -18,7 +20,8 @@ from rollbox.client.cluster.roster import ENGINE_DIGITS, Node
 from rollbox.client.served.link import Link
 from rollbox.client.served.protocol import Channel, Failure, decode, encode, error_of
 from rollbox.errors import Fault, RollboxError
-from rollbox.machine.topology import read_topology
+from rollbox.machine.cgroup_parent import cgroups_of, cpu_limit
+from rollbox.machine.topology import Topology, read_topology
 from rollbox.server import launch, logs
 from rollbox.server.cluster import door
 from rollbox.server.cluster.engine import Start
@@ -51,9 +54,16 @@ def total(loads: Iterable[Mapping[str, Load]], without: Mapping[str, Load] | Non
     return dict(found)
 
 
-def pick_cpus(count: int) -> list[int]:
-    """Ray assigns a number of CPUs, and not particular ones. These are whole cores, from the last one down."""
-    return sorted([cpu for core in reversed(read_topology().cores) for cpu in core.cpus][:count])
+def pick_cpus(topology: Topology, count: int, quota: float | None, node_id: str) -> list[int]:
+    """Ray assigns a number of CPUs, and not particular ones. These are whole cores, from the last one down.
+
+    Several nodes may be containers on one machine, and must not all keep to the same few.
+    """
+    cpus = [cpu for core in reversed(topology.cores) for cpu in core.cpus]
+    if count >= min(len(cpus), quota or math.inf):
+        return sorted(cpus)
+    first = zlib.crc32(node_id.encode()) % (len(cpus) // count) * count
+    return sorted(cpus[first : first + count])
 
 
 class _Engine:
@@ -114,8 +124,8 @@ class NodeEngines:
     ) -> None:
         self._id, self._address, self._secret = node_id, address, secret
         self._settings = launch.engine_settings(settings)
-        self._cpus = pick_cpus(cpus)
-        self._count = count or -(-len(self._cpus) // CPUS_PER_ENGINE)
+        self._cpus = pick_cpus(read_topology(), cpus, cpu_limit(cgroups_of()), node_id)
+        self._count = count or math.ceil(min(cpus, len(self._cpus)) / CPUS_PER_ENGINE)
         self._engines: list[_Engine] = []
         self._turn = asyncio.Lock()
 
