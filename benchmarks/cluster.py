@@ -1,12 +1,13 @@
 """What going through Ray costs, on the cores that an embedded engine has.
 
-Ray runs in a Python of its own, with only loopback: `python -m benchmarks.cluster` there prints the timings.
+Ray runs in a process of its own, with only loopback: `python -m benchmarks.cluster` there prints the timings.
 """
 
 import json
 import os
 import random
 import subprocess
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,8 +26,9 @@ COPIES, GRADING_ROUNDS, NODES = 4, 5, 1000
 def cluster(folder: Path) -> Iterator[Row]:
     if os.getuid():
         raise Unavailable("needs root, for Ray's network namespace")
-    python, env = rays.install()
-    done = offline.run([python, "-m", "benchmarks.cluster"], env, stdout=subprocess.PIPE, check=True)
+    done = offline.run(
+        [sys.executable, "-m", "benchmarks.cluster"], rays.install(), stdout=subprocess.PIPE, check=True
+    )
     took = json.loads(done.stdout.splitlines()[-1])
     count, call = took["samples"], f"an actor call {duration(took['actor'])}"
     yield Row(

@@ -13,7 +13,7 @@ import rollbox
 from tests.network.world import ip
 from tests.support.footprint import descendants
 from tests.support.timing import eventually, scaled
-from tests.support.tools import python_env, with_source
+from tests.support.tools import SOURCE, python_env
 
 HEAD = "198.51.100.1"
 ADDRESS = f"{HEAD}:6379"
@@ -35,9 +35,10 @@ _LIGHT = {
 
 
 def install():
-    """The Python that has Ray, and its variables."""
+    """Variables under which this Python has Ray. Its own environment stays the sandboxes' `host` image."""
+    [packages] = python_env("ray", "ray==2.61.0", with_rollbox=True).parent.glob("lib/python*/site-packages")
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-    return python_env("ray", "ray==2.61.0", with_rollbox=True) / "python", with_source() | _LIGHT | token
+    return os.environ | _LIGHT | token | {"PYTHONPATH": f"{SOURCE}:{packages}"}
 
 
 class Node:

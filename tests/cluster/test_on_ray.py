@@ -14,5 +14,4 @@ from tests.support.timing import scaled
 def test_real_ray_nodes():
     if os.getuid():
         pytest.skip("needs root, to give Ray's nodes namespaces of their own")
-    python, env = rays.install()
-    offline.run_folder(Path(__file__).parent / "offline", f"--timeout={scaled(900)}", python=python, env=env)
+    offline.run_folder(Path(__file__).parent / "offline", f"--timeout={scaled(900)}", env=rays.install())
