@@ -9,7 +9,20 @@ import tempfile
 from pathlib import Path
 
 import rollbox
-from benchmarks import cluster, density, devices, fusion, grading, images, jobs, lab, runners, served, starts
+from benchmarks import (
+    cluster,
+    density,
+    devices,
+    fusion,
+    grading,
+    images,
+    jobs,
+    lab,
+    oci,
+    runners,
+    served,
+    starts,
+)
 from benchmarks.measure import Row, Unavailable
 from benchmarks.peers import PRIVATE_NETWORK
 
@@ -20,6 +33,8 @@ BENCHMARKS = {
         starts.docker,
         starts.pooled,
         starts.execs,
+        oci.runc,
+        oci.runsc,
         grading.humaneval,
         grading.scale,
         density.idle,

@@ -69,6 +69,14 @@ def no_microvm():
 
 
 @pytest.fixture
+def linux_only(gaps):
+    """For what gVisor's kernel lacks. That it is reported is checked in the test's place."""
+    if hosts.GVISOR:
+        assert "gvisor-kernel" in gaps
+        pytest.skip("this back end has the gap gvisor-kernel")
+
+
+@pytest.fixture
 def embedded_only():
     if hosts.DRIVER != "embedded":
         pytest.skip("this is about the process that embeds the engine")

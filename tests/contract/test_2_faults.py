@@ -47,6 +47,7 @@ def test_running_out_of_memory_is_a_result(host, preload):
         "rm -rf /workspace",
         "rm /etc/passwd /etc/group; mkfifo /etc/passwd /etc/group",
         "chmod 0 /",
+        "rm -f /dev/null; true",
         "exec >&- 2>&- <&-",
     ],
 )

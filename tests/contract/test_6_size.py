@@ -1,6 +1,7 @@
 """Promise 6: the sandbox sees its own size."""
 
 import math
+import time
 
 import pytest
 
@@ -48,7 +49,11 @@ print(sum(os.times()[2:4]) / (time.monotonic() - started))
 """
     has_quota = not {"no-cgroups", "no-cpu-cgroup"} & gaps
     with host.sandbox(cpus=0.5) as box:
-        assert float(printed(box, spin % (0.8 + scaled(0.05)))) <= (0.7 if has_quota else 1.1)
+        before, started = box.usage().cpu_seconds, time.monotonic()
+        share = float(printed(box, spin % (0.8 + scaled(0.05))))
+        if "gvisor-kernel" in gaps:  # Its own clocks count the waits too.
+            share = (box.usage().cpu_seconds - before) / (time.monotonic() - started)
+        assert share <= (0.7 if has_quota else 1.1)
 
 
 def test_more_than_the_machine_has_is_refused_at_once(host):

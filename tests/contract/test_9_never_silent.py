@@ -19,8 +19,10 @@ ALWAYS_FELT = {
     "no-pids-cgroup",
     "polled-processes",
     "single-id",
+    "gvisor-limits",
 }
 FELT_WHEN_ASKED = {"polled-disk": {"disk": "16MiB"}, "no-cpuset": {"reserve": True, "memory": "128MiB"}}
+FELT_WHEN_ASKED |= {"cold-preload": {"preload": ["json"]}, "gvisor-setuid": {"sudo": True}}
 
 COLLECT = """
 import json, sys, warnings, rollbox

@@ -55,8 +55,14 @@ def test_a_command_as_large_as_the_limits_allow_runs(box):
     assert len(box.exec(["printf", "%s", *["y" * 131_071] * 7], env=env).stdout) == 7 * 131_071
 
 
-def test_a_command_starts_with_default_signals_and_three_descriptors(box):
-    assert output(box, ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]).split()[1::2] == ["0" * 16] * 2
+def test_a_command_starts_with_default_signals_and_three_descriptors(box, gaps):
+    if "gvisor-kernel" in gaps:
+        listed = box.exec(["env", "--list-signal-handling", "true"])
+        assert (listed.exit_code, listed.stderr) == (0, b"")
+    else:
+        assert (
+            output(box, ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]).split()[1::2] == ["0" * 16] * 2
+        )
     assert output(box, "ls /proc/$$/fd; umask").split() == ["0", "1", "2", "0022"]
     assert output(box, "echo out > /dev/stdout; cat /dev/stdin", stdin="in") == "out\nin"
 
@@ -109,7 +115,7 @@ def test_a_terminal_has_a_size_that_can_change(box):
     assert (result.stdout, result.stderr) == (b"typed\r\n50 132\r\nxterm typed\r\n", b"")
 
 
-def test_a_terminal_turns_keys_into_signals(box):
+def test_a_terminal_turns_keys_into_signals(box, linux_only):
     with box.spawn(FOREVER.split(), pty=True) as process:
         eventually(lambda: running(box, "sleep"))
         process.write("\x03")

@@ -32,9 +32,11 @@ def listing(box):
 
 
 @pytest.mark.parametrize("disk", [None, "32MiB"])
-def test_forks_and_checkpoints_have_the_files_exactly(host, disk):
+def test_forks_and_checkpoints_have_the_files_exactly(host, gaps, disk):
     box = host.sandbox(disk=disk)
     output(box, ["sh", "-ec", SET_UP])
+    if "gvisor-kernel" in gaps:  # It also remembers the mode of each of a file's names by itself.
+        output(box, "rm pipe; chmod 4711 a/b/file")
     expected = listing(box)
     [child] = box.fork(1)
     assert listing(child) == expected

@@ -38,8 +38,9 @@ def test_it_has_no_process_of_its_own(pooled):
     assert pooled.usage().processes == 0
 
 
-def test_a_terminal_first(pooled):
-    assert pooled.spawn("echo hello > /dev/tty", pty=True).wait().stdout == b"hello\r\n"
+def test_a_terminal_first(pooled, gaps):
+    terminal = "$(tty)" if "gvisor-kernel" in gaps else "/dev/tty"
+    assert pooled.spawn(f"echo hello > {terminal}", pty=True).wait().stdout == b"hello\r\n"
 
 
 def test_a_user_first(pooled, users):

@@ -32,10 +32,11 @@ def test_a_user_that_the_workload_adds_can_be_used(box, users):
 
 
 @pytest.mark.parametrize("preload", [None, []], ids=["cold", "warm"])
-def test_the_sandboxes_user_runs_everything_unless_told(host, users, preload):
+def test_the_sandboxes_user_runs_everything_unless_told(host, users, gaps, preload):
     with host.sandbox(user="user", preload=preload) as box:
         assert printed(box, "import os; print(os.getuid(), os.environ['HOME'])") == "1000 /home/user"
-        assert output(box, "touch ~/a /tmp/a a; echo ok > /dev/stdout") == "ok"
+        stdout = "&1" if "gvisor-kernel" in gaps else "/dev/stdout"
+        assert output(box, f"touch ~/a /tmp/a a; echo ok >{stdout}") == "ok"
         assert output(box, "grep CapEff /proc/self/status").endswith("0" * 16)
         box.write("mine", "x")
         assert box.stat("mine").uid == 1000
@@ -58,8 +59,8 @@ def test_a_kill_reaches_every_users_processes(box, users):
 
 @pytest.mark.parametrize("preload", [None, []], ids=["cold", "warm"])
 @pytest.mark.parametrize("sudo", [False, True])
-def test_setuid_programs_work_only_with_sudo(host, users, sudo, preload):
+def test_setuid_programs_work_only_with_sudo(host, users, gaps, sudo, preload):
     with host.sandbox(sudo=sudo, preload=preload) as box:
         output(box, "cp /usr/bin/id /tmp/id; chmod 4755 /tmp/id")
         seen = printed(box, "import os; os.execv('/tmp/id', ['id', '-u'])", user="user")
-        assert seen == ("0" if sudo else "1000")
+        assert seen == ("0" if sudo and "gvisor-setuid" not in gaps else "1000")

@@ -26,7 +26,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--isolation",
-        choices=("container", "firecracker"),
+        metavar="BACKEND",
         help="fail if this back end cannot work (default: the configured one)",
     )
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")

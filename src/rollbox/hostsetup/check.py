@@ -27,6 +27,8 @@ def check(given: Mapping[str, object], *, boot: bool, strict: bool) -> Report:
     facts = read_facts(tree, this_caller(), microvm_programs.folder(settings))
     booted = probes.boot_microvm(given) if boot and checks.can_try_boot(facts) else None
     findings = checks.judge(facts, settings, choices, probes.ask_engine(), booted)
+    if settings.isolation not in ("auto", "container", "firecracker"):
+        findings += checks.judge_runtime(settings, probes.try_runtime(given), findings)
     bad = ("fail", "warn") if strict else ("fail",)
     return Report(
         ok=not any(f.status in bad for f in findings), isolation=settings.isolation, checks=findings

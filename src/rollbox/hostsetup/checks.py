@@ -59,6 +59,16 @@ def judge(
     ]
 
 
+def judge_runtime(settings: Settings, tried: HostInfo | Problem, known: Sequence[Finding]) -> list[Finding]:
+    if isinstance(tried, Problem):
+        return [Finding("runtime", "fail", tried.cause, tried.fix)]
+    said = {finding.detail for finding in known}
+    return [
+        Finding("runtime", "ok", f"a sandbox ran under {settings.isolation}"),
+        *(Finding(p.name, "note", p.cause, p.fix) for p in tried.problems if p.cause not in said),
+    ]
+
+
 def _as_chosen(finding: Finding, choice: str) -> Finding:
     """What the operator has asked for, and does not have, is no longer a trade-off."""
     return (

@@ -1,10 +1,11 @@
 """Asks what files cannot tell: whether an engine starts, and whether a microVM boots."""
 
 import asyncio
+import warnings
 from collections.abc import Mapping
 
 from rollbox.client import aio, probe
-from rollbox.errors import RollboxError
+from rollbox.errors import RollboxError, WeakerIsolation
 from rollbox.machine.microvm_programs import CHECK
 from rollbox.settings import load_settings
 from rollbox.spec import HostInfo, Problem
@@ -31,6 +32,25 @@ def ask_engine() -> HostInfo | Problem:
         return _problem("engine", error, "none is known")
     except TimeoutError:
         return Problem("engine", f"it did not start within {_ENGINE_SECONDS} s", "try again under less load")
+
+
+def try_runtime(settings: Mapping[str, object]) -> HostInfo | Problem:
+    """Runs a sandbox under the OCI runtime that the setting isolation names."""
+
+    async def run() -> HostInfo:
+        quiet = {**settings, "strict": False, "strict_devices": False, "pool": 0}
+        async with asyncio.timeout(_ENGINE_SECONDS), aio.connect(settings=quiet) as host:
+            async with host.sandbox() as box:
+                await box.listdir("/")
+            return await host.info(devices=False)
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=WeakerIsolation):
+            return asyncio.run(run())
+    except RollboxError as error:
+        return _problem("runtime", error, "see whether the runtime runs a container by itself")
+    except TimeoutError:
+        return Problem("runtime", f"it did not start within {_ENGINE_SECONDS} s", "try again under less load")
 
 
 def boot_microvm(settings: Mapping[str, object]) -> float | Problem:

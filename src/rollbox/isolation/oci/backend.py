@@ -170,9 +170,7 @@ class OciBackend:
         cgroup = (
             f"{self._runtime_corner().path}/runtime{number}" if runtime.kind == "other" and is_root else ""
         )
-        commands = runtimes.commands(
-            runtime, config.BUNDLE, f"{site.name}-{number}", wired=shape.wired, live_files=bool(shape.mounts)
-        )
+        commands = runtimes.commands(runtime, config.BUNDLE, f"{site.name}-{number}", wired=shape.wired)
         text = config.config(runtime.kind, shape, site.first_id, site.ids.count, nodes, cgroup)
         return plans.Launch(runtime, commands, self._env, text, bool(cgroup), placement.cpus, shape.wired)
 

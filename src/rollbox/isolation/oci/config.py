@@ -15,7 +15,7 @@ BUNDLE = "/dev/shm"
 PARTS = f"{BUNDLE}/parts"
 """The sandbox's scratch, with its root and all else that the config names."""
 USER_NAMESPACE = f"{BUNDLE}/user"
-AGENT = "/dev/init"
+AGENT = "/sys/init"
 
 # The agent's, within the sandbox's user namespace or gVisor. It gives its commands fewer.
 _CAPABILITIES = [
@@ -45,15 +45,29 @@ def _mounts(devices: Attachment) -> list[dict[str, Any]]:
     ]
     return [
         _mount("/proc", "proc", "nosuid", "nodev", "noexec"),
+        # The agent seals it, after any hook has added to it.
         _mount("/dev", "tmpfs", "nosuid", "mode=755", "size=64k"),
         _mount(
             "/dev/pts", "devpts", "nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "max=256"
         ),
         _bind(f"{PARTS}/shm", "/dev/shm"),
         _bind(f"{PARTS}/sys", "/sys"),
-        _bind(f"{PARTS}/agent", AGENT),
         *(_mount(target, "tmpfs", "nosuid", "nodev", "mode=755", "size=1m") for target in devices.covers),
         *gathered,
+    ]
+
+
+def _for_gvisor(shape: Shape) -> list[dict[str, Any]]:
+    """They are in the root already. But of that gVisor assumes that nobody else changes it, and that it can."""
+    return [
+        _mount(
+            mount.target,
+            "bind",
+            "rbind",
+            "ro" if mount.mode == "ro" else "rw",
+            source=f"{PARTS}/mount{index}",
+        )
+        for index, mount in sorted(enumerate(shape.mounts), key=lambda pair: pair[1].target)
     ]
 
 
@@ -100,7 +114,7 @@ def config(
             "root": {"path": f"{PARTS}/root"},
             "hostname": "sandbox",
             "process": process,
-            "mounts": _mounts(devices),
+            "mounts": _mounts(devices) + (_for_gvisor(shape) if kind == "gvisor" else []),
             "linux": linux,
         }
     )

@@ -56,9 +56,9 @@ def parts(
         old_gvisor.add_library(plan)
     mounts = blueprint.stage_mounts(plan, shape, writes)
     plan.chdir(rootfs.SCRATCH)
-    plan.create("agent")
-    plan.bind(STAGED_AGENT, "agent")
-    plan.set_mount("agent", steps.READ_ONLY)
+    plan.create(agent := f".{AGENT}")
+    plan.bind(STAGED_AGENT, agent)
+    plan.set_mount(agent, steps.READ_ONLY)
     if shape.devices:
         plan.mkdir("devices")
         plan.attach(door - 1, "devices")
@@ -73,6 +73,9 @@ def parts(
         plan.attach(slot, mount.target)
     if shape.root.workdir:
         plan.make_path(shape.root.workdir)
+    for index, mount in enumerate(shape.mounts if gvisor else ()):
+        plan.mkdir(f"mount{index}")
+        plan.bind(mount.target, f"mount{index}", recursive=True)
     plan.bind("/", "root", recursive=True)
     if gvisor:
         plan.hand_over(door, _agent_in_gvisor(shape, siting), [door + 1])
@@ -99,8 +102,6 @@ def _seal_files(plan: Plan, devices: Attachment, *, is_real_root: bool) -> None:
         plan.set_mount(f"/proc/{name}", steps.READ_ONLY)
     for name in ("keys", *("kcore", "sysrq-trigger", "timer_list", "kpagecgroup") * is_real_root):
         plan.bind("/dev/null", f"/proc/{name}", optional=True)
-    plan.unmount(AGENT)
-    plan.remove(AGENT)
     plan.remove("/dev/core")
     for path, target in devices.links:
         plan.make_path(os.path.dirname(path))
@@ -143,7 +144,13 @@ def _agent_in_gvisor(shape: Shape, siting: blueprint.Siting) -> bytes:
     """To the host all of gVisor is one program, so the agent keeps the limits within it."""
     plan = Plan()
     # runsc covers an empty /tmp with a tmpfs of its own, which has no size, and which no fork would see.
-    plan.unmount("/tmp", optional=True)
+    if all(mount.target != "/tmp" for mount in shape.mounts):
+        plan.unmount("/tmp", optional=True)
+    # No device can be written on a read-only /dev here. What the agent needs of it stays, as a mount point.
+    plan.bind("/dev/null", "/dev/null")
+    plan.remove("/dev/ptmx")
+    plan.create("/dev/ptmx")
+    plan.bind("/dev/pts/ptmx", "/dev/ptmx")
     scratch = plan.open("/dev/shm", os.O_RDONLY)
     disk = plan.open("/", os.O_RDONLY) if shape.disk else NO_SLOT
     # Its CPUs are make-believe, and only their number means anything.

@@ -49,11 +49,8 @@ def find_runtime(name: str, settings: Settings) -> Runtime:
     return Runtime(name, path, kind_of(name))
 
 
-def commands(runtime: Runtime, bundle: str, name: str, *, wired: bool, live_files: bool) -> list[list[str]]:
-    """They leave the container running, with their own standard streams, and its pid in the bundle's `pid`.
-
-    `live_files` says that the host may change files that the sandbox sees.
-    """
+def commands(runtime: Runtime, bundle: str, name: str, *, wired: bool) -> list[list[str]]:
+    """They leave the container running, with their own standard streams, and its pid in the bundle's `pid`."""
     program = [runtime.name, "--root", f"{bundle}/state"]
     container = ["--bundle", bundle, "--pid-file", f"{bundle}/pid", name]
     if runtime.kind == "runc":
@@ -64,7 +61,6 @@ def commands(runtime: Runtime, bundle: str, name: str, *, wired: bool, live_file
             "--ignore-cgroups",
             "--overlay2=none",  # Writes must reach our overlay, which sizes them and is what a fork copies.
             f"--network={'sandbox' if wired else 'none'}",
-            f"--file-access={'shared' if live_files else 'exclusive'}",
         ]
         return [[*program, *flags, "run", "--detach", *container]]
     return [[*program, "create", *container], [*program, "start", name]]
