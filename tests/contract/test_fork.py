@@ -180,8 +180,9 @@ def test_a_bad_name_for_a_checkpoint_leaves_the_sandbox_running(host):
         "truncate -s 500G sparse",
         "mkdir closed; touch closed/file; chmod 0 closed/file closed",
         "cd /; rm -rf /workspace",
+        "rm /etc/passwd /etc/group; mkfifo /etc/passwd; ln -s /dev/zero /etc/group",
     ],
-    ids=["socket", "sparse", "closed", "no-workdir"],
+    ids=["socket", "sparse", "closed", "no-workdir", "no-users"],
 )
 def test_what_a_workload_leaves_does_not_make_its_fork_an_error(host, damage):
     box = host.sandbox()

@@ -51,6 +51,14 @@ def test_a_workloads_file_does_not_stand_in_for_a_preloaded_module(host, runtime
         assert printed(box, "import decimal; print(decimal.Decimal(2))") == "2"
 
 
+@pytest.mark.parametrize("runtime", ["runc"], indirect=True)
+def test_files_that_the_runtime_cannot_start_with_are_no_fault(host, runtime):
+    with host.sandbox(isolation=runtime) as box:
+        output(box, "rm /etc/group; ln -s group /etc/group")
+        with pytest.raises(rollbox.InvalidInput, match="cannot start from these files"):
+            box.fork(1)
+
+
 @both
 @pytest.mark.slow
 def test_grading(host, runtime):

@@ -5,13 +5,14 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import resource
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import structs
 
-from rollbox.errors import Fault, RollboxError, Unsupported
+from rollbox.errors import Fault, InvalidInput, RollboxError, Unsupported
 from rollbox.guest import wire
 from rollbox.guest.binaries import agent_path
 from rollbox.guest.connection import SetupFailed
@@ -298,4 +299,6 @@ def _failure(runtime: Runtime, log: int, otherwise: str) -> RollboxError:
     with contextlib.suppress(BlockingIOError):
         text = " ".join(os.read(log, 1 << 16).decode(errors="replace").split())
     cause = "".join(filter(str.isprintable, text))[-600:] or otherwise
+    if re.search(r'mask path /etc/|"/tmp" inside', cause):
+        return InvalidInput(f"{runtime.name} cannot start from these files: {cause}")
     return Fault(f"the OCI runtime {runtime.name} ({runtime.path}) could not start the sandbox: {cause}")

@@ -29,6 +29,11 @@ _CAPABILITIES = [
 _GVISOR_FILES = 65536
 
 
+def hidden_files(shape: Shape) -> tuple[str, ...]:
+    """runc reads these, and would wait for ever on a FIFO that a fork's parent left. The agent uncovers them."""
+    return ("/etc/passwd", "/etc/group") if shape.root.layers and not shape.under_gvisor else ()
+
+
 def _mount(target: str, kind: str, *options: str, source: str = "") -> dict[str, Any]:
     return {"destination": target, "type": kind, "source": source or kind, "options": options}
 
@@ -101,6 +106,7 @@ def config(
     if kind == "gvisor":
         process["rlimits"] = [{"type": "RLIMIT_NOFILE", "soft": _GVISOR_FILES, "hard": _GVISOR_FILES}]
     linux = _namespaces(kind, first_id, id_count, shape.sudo)
+    linux["maskedPaths"] = hidden_files(shape)
     if cgroup:
         allowed = [
             {"allow": True, "type": "c", "major": os.major(number), "minor": os.minor(number), "access": "rw"}

@@ -17,7 +17,7 @@ from rollbox.isolation import plan as steps
 from rollbox.isolation.backend import Shape
 from rollbox.isolation.nursery import Ground
 from rollbox.isolation.oci import old_gvisor
-from rollbox.isolation.oci.config import AGENT, BUNDLE, PARTS, USER_NAMESPACE
+from rollbox.isolation.oci.config import AGENT, BUNDLE, PARTS, USER_NAMESPACE, hidden_files
 from rollbox.isolation.oci.runtimes import Runtime
 from rollbox.isolation.plan import NO_SLOT, Plan
 from rollbox.isolation.policy import workload_policy
@@ -117,6 +117,8 @@ def _agent(ground: Ground, shape: Shape, siting: blueprint.Siting, slots: Mappin
     plan.write("/proc/sys/user/max_user_namespaces", "0")
     for name, value in _SYSCTLS.items():
         plan.write(f"/proc/sys/{name}", value, optional=True)
+    for path in hidden_files(shape):
+        plan.unmount(path, optional=True)
     _seal_files(plan, shape.devices or Attachment(), is_real_root=is_real_root)
     plan.seccomp(seccomp.allow_list())
     plan.seccomp(seccomp.after_building(clone3=bool(cgroups.agents)))
