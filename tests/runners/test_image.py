@@ -9,6 +9,7 @@ from rollbox.build import _dockerfile, _plan
 from rollbox.images.image import ImageConfig
 from tests.runners import runner
 from tests.support.docker import SHELL, docker_image
+from tests.support.timing import eventually
 
 DOCKERFILE = Path(__file__).parents[2] / "deploy/runner-image/Dockerfile"
 
@@ -22,13 +23,16 @@ def test_the_builder_reads_the_runner_image():
 
 
 @pytest.mark.slow
-def test_the_runner_may_be_in_the_images_directory(site, host):
+def test_the_runner_may_be_in_the_images_directory_and_keeps_its_user_when_updated(site, host):
     with host.sandbox(workdir="/home/user", user="user") as box:
         for name, text in runner.files("2.300.0").items():
             box.write(name, text)
         box.exec("chmod -R +x .")
         box.checkpoint(name="with-runner")
-    assert site.start(image="with-runner", runner_dir=None).job("whoami; pwd") == "user\n/home/user/_work\n"
+    site.github.release = "2.301.0", runner.archive("2.301.0")
+    site.start(image="with-runner", runner_dir=None)
+    eventually(lambda: site.events("runner updated"), 60)
+    eventually(lambda: site.job("whoami; cat ../bin/version") == "user\n2.301.0", 60)
 
 
 @pytest.mark.slow

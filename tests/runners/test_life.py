@@ -85,6 +85,28 @@ def test_slots_end_with_their_last_job_when_no_daemon_comes(site):
     eventually(lambda: not site.supervisors())
 
 
+@pytest.mark.long
+def test_a_second_interrupt_ends_the_jobs(site):
+    site.start().begin("sleep 600")
+    site.daemon.send_signal(signal.SIGINT)
+    eventually(lambda: site.events("draining"))
+    site.await_states("busy")
+    site.daemon.send_signal(signal.SIGINT)
+    assert (site.daemon.wait(scaled(60)), site.supervisors()) == (0, [])
+
+
+@pytest.mark.long
+def test_a_job_cannot_hold_its_slot_once_github_has_forgotten_it(site):
+    hurried = (
+        "from rollbox.runners import _daemon, _tender; _daemon._SWEEP_SECONDS = _tender._UNLISTED_SECONDS = 1"
+    )
+    program = f"{hurried}; from rollbox.cli import main; raise SystemExit(main())"
+    site.command = lambda *arguments: [sys.executable, "-c", program, *arguments]
+    site.start().begin("ask done-0 --data ''; sleep 600")
+    assert site.job("echo next") == "next\n"
+    assert len(site.events("runner forgotten by GitHub")) == 1
+
+
 def test_mishaps_are_survived_and_only_our_leftovers_are_removed(site):
     github = site.github
     github.page_size = 2
@@ -212,15 +234,24 @@ def test_a_served_host_shows_the_runners_of_its_machine(site):
 
 
 @pytest.mark.skipif(find_ids().kind != "root", reason="only root can stand for another user")
-@pytest.mark.parametrize("kind", ["single", pytest.param("subordinate", marks=pytest.mark.long)])
-def test_it_works_without_root(site, kind):
+@pytest.mark.parametrize(
+    ("kind", "whose"),
+    [
+        ("single", "own"),
+        pytest.param("single", "runner", marks=pytest.mark.long),
+        pytest.param("subordinate", "own", marks=pytest.mark.long),
+    ],
+)
+def test_it_works_without_root(site, kind, whose):
     inside = {
         "ROLLBOX_CONFIG": "/tmp/config.toml",
         "ROLLBOX_RUNTIME_DIR": "/tmp/run",
         "ROLLBOX_DISK_DIR": "/tmp",
     }
-    # The key becomes the user's, and the runner stays root's.
-    script = 'cp /tmp/shared.pem /tmp/own.pem && chmod 600 /tmp/own.pem && exec "$@"'
+    # /tmp/runner is root's.
+    script = (
+        'cp /tmp/shared.pem /tmp/own.pem && chmod 600 /tmp/own.pem && cp -r /tmp/runner /tmp/own && exec "$@"'
+    )
     (site.folder / "shared.pem").write_bytes(site.key.read_bytes())
     site.prefix = ["unshare", "--mount", sys.executable, "-m", "tests.images.as_user", kind, site.folder]
     site.prefix += ["/usr/bin/env", *map("=".join, inside.items()), "sh", "-c", script, "sh"]
@@ -230,12 +261,13 @@ def test_it_works_without_root(site, kind):
     ended = 'echo "Job it completed with result: Succeeded"'
     runner.write(site.runner_dir, {"bin/Runner.Listener": f"#!/bin/sh\n{job} && {ended}"})
     site.start(
-        key_file="/tmp/own.pem", runner_dir="/tmp/runner", slots=slots, docker=None, memory=None, disk=None
+        key_file="/tmp/own.pem", runner_dir=f"/tmp/{whose}", slots=slots, docker=None, memory=None, disk=None
     )
     try:
         eventually(lambda: all(slot["jobs"]["succeeded"] for slot in site.slots()), 60)
         assert {each["job"] for each in site.events("job started")} == {str(len(site.slots()[0]["cpus"]))}
-        assert any("without Docker" in each["cause"] for each in site.events("weaker"))
+        weaker = " ".join(each["cause"] for each in site.events("weaker"))
+        assert ("without Docker" in weaker, "is copied" in weaker) == (True, whose != "own")
     finally:
         site.daemon.terminate()
         assert site.daemon.wait(scaled(60)) == 0

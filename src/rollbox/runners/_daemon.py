@@ -22,7 +22,6 @@ from rollbox.runners._api import Api, Failed, backoff
 from rollbox.runners._folder import Folder
 from rollbox.runners._github import GitHub
 from rollbox.runners._options import Options
-from rollbox.runners._start import DEPRECATED
 from rollbox.runners._status import Status
 from rollbox.runners._target import api_urls, load_key
 from rollbox.runners._tender import Tender
@@ -110,7 +109,9 @@ class Daemon:
     def heard(self, report: Report) -> None:
         for warning in report.warnings:
             self._warn(warning)
-        if report.ending and report.ending.exit_code == DEPRECATED and report.phase == "preparing":
+        ending = report.ending if report.phase == "preparing" else None
+        # A runner that ends with no job may have been refused as too old, or have failed to update itself.
+        if ending and ending.status == "exited" and not ending.took_job:
             self._update_wanted.set()
         if report.stock_version and not self._runner_version:
             self._runner_version = report.stock_version

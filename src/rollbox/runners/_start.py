@@ -24,7 +24,7 @@ _LOOK = """
 [ -f run.sh ] || exit 3
 head -n 1 run.sh | head -c 256 | tr -d '\\n\\0'; echo
 id -u
-{ [ -e bin/Runner.Listener ] || grep -qs ACTIONS_RUNNER_INPUT_ ./*; } && echo reads-variable
+{ [ -e bin/Runner.Listener ] || grep -rqs ACTIONS_RUNNER_INPUT_ .; } && echo reads-variable
 [ -e bin/Runner.Listener ] && grep -q run-helper.sh.template run.sh && echo stock
 exit 0
 """
@@ -64,12 +64,17 @@ def command(script: str, first_line: str, *, reads_variable: bool) -> list[str]:
     return [*interpreter, script]
 
 
-async def own_folder(box: Sandbox, has_users: bool) -> str | None:
-    """The user that now owns the runner's folder, or None if the folder cannot be changed."""
-    choose = 'id -u user >/dev/null 2>&1 && set -- "user:$(id -g user)"' if has_users else ""
-    script = f'set -- 0:0; {choose}\necho "$1"' + _OWN.format(folder=FOLDER, source=SOURCE)
-    done = await box.exec(script, user="root", cwd="/")
-    return None if done.exit_code else done.stdout.decode().partition(":")[0]
+async def choose_user(box: Sandbox, *, leave_root: bool) -> tuple[str | None, str]:
+    """Who runs the runner, with None for the image's own user, and their ids as chown takes them."""
+    script = 'echo "$(id -u):$(id -g)"; id -u user && id -g user'
+    own, *other = (await box.exec(script, cwd="/")).stdout.decode(errors="replace").split() or ["0:0"]
+    return ("user", ":".join(other)) if leave_root and other and own.startswith("0:") else (None, own)
+
+
+async def own_folder(box: Sandbox, owner: str) -> bool:
+    """False if the folder cannot be changed."""
+    script = _OWN.format(folder=FOLDER, source=SOURCE)
+    return not (await box.exec(["/bin/sh", "-c", script, "sh", owner], user="root", cwd="/")).exit_code
 
 
 async def look(box: Sandbox, folder: str, user: str | None) -> Launch:

@@ -156,17 +156,19 @@ class Supervisor:
         if not (folder := recipe.release or recipe.runner_dir):
             box = await self._sandbox(host, stack)
             return box, await _start.look(box, box.workdir, None)
-        has_users = find_ids().count > 1
-        user = None
+        # With only a newer release, the job's user stays what the image made it.
+        leave_root, owned = bool(recipe.runner_dir) and find_ids().count > 1, False
         if not self._copies:
             with contextlib.suppress(Unsupported):
                 box = await self._sandbox(host, stack, Mount(folder, _start.FOLDER, "cow"))
-                user = await _start.own_folder(box, has_users)
-        if user is None:
+                user, owner = await _start.choose_user(box, leave_root=leave_root)
+                owned = await _start.own_folder(box, owner)
+        if not owned:
             # An overlay cannot change files whose owner it cannot map: another user's, or any on NFS.
             await stack.aclose()
             box = await self._sandbox(host, stack, Mount(folder, _start.SOURCE))
-            if (user := await _start.own_folder(box, has_users)) is None:
+            user, owner = await _start.choose_user(box, leave_root=leave_root)
+            if not await _start.own_folder(box, owner):
                 raise InvalidInput(
                     f"cannot copy {folder} into a sandbox. Fix: make it readable, or raise --disk"
                 )
