@@ -58,9 +58,10 @@ def _handle(args: argparse.Namespace) -> int:
             print(f"rollbox: the fleet of {store.url} is {plain(group.name)}", file=sys.stderr)
         if args.resume:
             forget(store, waker.BROKEN, waker.UNFIT)
-    if (desired, most) != (shape.desired, shape.most):
-        # Workers decrement the size meanwhile, so one that is not changed is not written back.
-        group.resize(None if desired == shape.desired else desired, most)
+    if most != shape.most:
+        group.set_ceiling(most)
+    if desired != shape.desired:
+        group.resize(desired)
     if args.size != "auto" or not store or not link:
         _report(
             args, group, shape.desired, desired, most, busy=sum(each.protected for each in shape.instances)

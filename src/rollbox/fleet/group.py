@@ -49,11 +49,14 @@ class Group:
             tuple(process["ProcessName"] for process in group.get("SuspendedProcesses", ())),
         )
 
-    def resize(self, desired: int | None, most: int | None = None) -> None:
-        sizes = {"DesiredCapacity": desired, "MaxSize": most}
+    def resize(self, desired: int) -> None:
         with explained(f"resize the group {self.name}"):
-            given = {name: size for name, size in sizes.items() if size is not None}
-            self.api.update_auto_scaling_group(AutoScalingGroupName=self.name, **given)
+            self.api.set_desired_capacity(AutoScalingGroupName=self.name, DesiredCapacity=desired)
+
+    def set_ceiling(self, most: int) -> None:
+        """A call of its own, since the right to update a group is far wider than that to resize it."""
+        with explained(f"set the ceiling of the group {self.name}"):
+            self.api.update_auto_scaling_group(AutoScalingGroupName=self.name, MaxSize=most)
 
     def activities(self) -> list[dict[str, Any]]:
         """The latest, newest first."""

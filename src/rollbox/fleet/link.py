@@ -6,7 +6,6 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from rollbox.aws.clients import explained
 from rollbox.errors import InvalidInput, Unsupported
 from rollbox.fleet import waker
 from rollbox.fleet.group import Group
@@ -57,8 +56,7 @@ def wake(store: Store, link: Link, group: Group) -> Woken:
     demand, shape = read_demand(store), group.shape()
     size = demand.size(shape.desired, shape.most, link.jobs_per_worker)
     if size > shape.desired:
-        with explained(f"wake the group {group.name}"):
-            group.api.set_desired_capacity(AutoScalingGroupName=group.name, DesiredCapacity=size)
+        group.resize(size)
     return Woken(shape.desired, size, demand)
 
 
