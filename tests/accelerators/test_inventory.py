@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -81,6 +82,19 @@ def test_each_kind_of_loss_is_named_with_its_device(tmp_path, monkeypatch):
         pytest.raises(rollbox.Unsupported, match="strict"),
     ):
         host.sandbox(gpus=1)
+
+
+def test_a_python_that_cannot_spawn_into_a_session(host, monkeypatch):
+    """As those of conda and uv."""
+    spawn = os.posix_spawn
+
+    def without_sessions(*arguments, setsid=False, **options):
+        if setsid:
+            raise NotImplementedError("setsid unavailable on this platform")
+        return spawn(*arguments, **options)
+
+    monkeypatch.setattr(os, "posix_spawn", without_sessions)
+    assert {"gpu", "gpu-sharing-mps"} <= set(host.info().capabilities)
 
 
 def test_a_vgpu_is_given_whole_and_never_shared(host, gpus):

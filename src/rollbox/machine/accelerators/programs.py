@@ -14,8 +14,9 @@ class Child:
         actions = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate((stdin, output, output))]
         # The caller's thread may block or ignore signals, which a daemon would inherit.
         usual = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+        # Its own group keeps Ctrl-C from it. The Pythons of conda and uv cannot spawn into a session.
         pid = os.posix_spawn(
-            command[0], [*command], env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=usual
+            command[0], [*command], env, file_actions=actions, setpgroup=0, setsigmask=(), setsigdef=usual
         )
         self._pidfd = syscalls.pidfd_open(pid)
         self._loop = asyncio.get_running_loop()
