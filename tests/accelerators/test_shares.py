@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,8 +8,10 @@ import sys
 import pytest
 
 import rollbox
+from rollbox.engine import devices_care
+from rollbox.machine.accelerators import mps
 from rollbox.machine.accelerators.nvml import Nvml
-from tests.support.gpus import GPU_IS_LOST, write
+from tests.support.gpus import GPU_IS_LOST, UNKNOWN_ERROR, write
 from tests.support.timing import eventually, scaled
 
 
@@ -26,7 +29,7 @@ def is_running(pid):
         return False
 
 
-def test_shares_pack_tightly_under_one_daemon_which_ends_with_the_last(host, gpus):
+def test_shares_pack_tightly_under_one_daemon_which_ends_with_the_last(host, gpus, tmp_path):
     with rollbox.connect() as other:
         large = host.sandbox(
             gpu_memory="10GiB", gpu_device=1, env={"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "0=99G"}
@@ -40,6 +43,9 @@ def test_shares_pack_tightly_under_one_daemon_which_ends_with_the_last(host, gpu
         assert (uuid, "-multiuser-server" in flags) == (gpus.uuids[1], os.geteuid() == 0)
         assert small.exec("echo met > /dev/shm/meeting").exit_code == 0
         assert os.listdir(f"/proc/{pid}/root/dev/shm") == ["meeting"]
+        (shm,) = [path.resolve() for path in tmp_path.glob("run/devices/mps-*/shm")]
+        if shutil.disk_usage("/dev/shm").total >= 1 << 30:
+            assert shm.is_relative_to("/dev/shm") and shm.parent.stat().st_mode & 0o77 == 0
 
         idle, shared = host.info().gpus
         assert (shared.shares, shared.reserved_mib, shared.free_mib) == (2, 13312, 22563 - 13312 - 512)
@@ -51,8 +57,32 @@ def test_shares_pack_tightly_under_one_daemon_which_ends_with_the_last(host, gpu
         host.sandbox(gpu_memory=f"{shared.free_mib}MiB", gpu_device=1).close()
         large.close()
         assert is_running(pid)
-    eventually(lambda: not is_running(pid))
+    eventually(lambda: not is_running(pid) and not shm.parent.exists())
     host.sandbox(gpus=2).close()
+
+
+async def test_shares_that_come_and_go_together_take_turns_at_the_daemon(gpus):
+    async with rollbox.aio.connect() as one, rollbox.aio.connect() as other:
+        boxes = await asyncio.gather(*(each.sandbox(gpu_memory="1GiB") for each in (one, other) * 3))
+        for mib, box in enumerate(boxes):
+            assert await anext(aiter(await box.spawn(gpus.allocate(mib)))) == ("stdout", b"ready\n")
+        write(gpus.state / "mps-refuses-once", "")
+        await asyncio.gather(*(box.close() for box in boxes))
+    assert (len(gpus.mps_log("start")), sorted(gpus.terminated())) == (1, [*range(6)])
+
+
+async def test_a_daemon_that_hangs_takes_no_share_and_is_killed_after_the_last(gpus, tmp_path):
+    def daemon(timeout):
+        return mps.Daemon(str(tmp_path / "run"), gpus.uuids[0], str(gpus.root), timeout)
+
+    membership = await daemon(scaled(60)).join()
+    write(gpus.state / "mps-hangs", "")
+    with pytest.raises(rollbox.Unsupported, match="did not answer"):
+        await daemon(0.1).join()
+    ((_, pid, *_),) = gpus.mps_log("start")
+    mps.unlock(membership)
+    await daemon(0.1).end_if_unused(lambda: 0)
+    eventually(lambda: not is_running(pid), 60)
 
 
 def test_no_share_starts_while_the_daemon_is_down(host, gpus):
@@ -130,6 +160,33 @@ def test_memory_that_does_not_come_back_quarantines_the_gpu_until_it_does(gpus):
         other.sandbox(gpus=2).close()
 
 
+def test_what_a_neighbour_holds_unlisted_is_no_leak_until_it_has_gone(gpus):
+    with rollbox.connect(settings={"gpu_recovery_timeout": 0}) as host:
+        with host.sandbox(gpu_memory="4GiB"):
+            with host.sandbox(gpu_memory="1GiB"):
+                gpus.set(0, leaked=3000)
+            assert not host.info().gpus[0].quarantine
+        assert "3000 MiB" in host.info().gpus[0].quarantine
+
+
+@pytest.mark.parametrize("listed", [1 << 23, f"!{UNKNOWN_ERROR}"])
+def test_a_share_that_cannot_be_watched_is_reported(host, gpus, monkeypatch, listed):
+    monkeypatch.setattr(devices_care, "_UNSEEN_SAMPLES", 1)
+    with pytest.warns(rollbox.WeakerIsolation, match="hostPID") as heard, host.sandbox(gpu_memory="1GiB"):
+        gpus.set(0, foreign=listed)
+        eventually(lambda: len(heard))
+        assert "gpu-unwatched" in [problem.name for problem in host.info().problems]
+
+
+def test_a_contained_ecc_error_is_a_fault_and_the_gpu_serves_on(host, gpus):
+    with host.sandbox(gpus=[0]) as box:
+        process = hold(box, gpus, 1)
+        gpus.set(0, xid=94)
+        with pytest.raises(rollbox.Fault, match="Xid 94"):
+            process.wait()
+    host.sandbox(gpus=[0]).close()
+
+
 def test_a_fatal_xid_is_a_fault_and_lasts_until_it_is_released(host, gpus):
     with host.sandbox(gpus=[0]) as sound, host.sandbox(gpus=[1]) as box:
         process = hold(box, gpus, 1)
@@ -191,4 +248,4 @@ async def test_a_limit_reaches_a_driver_that_enforces_them(gpus):
     assert await nvml.limit(gpus.uuids[1], "/sys/fs/cgroup/a", 3 << 30)
     assert not await nvml.limit("GPU-other", "/sys/fs/cgroup/a", 1)
     await nvml.close()
-    assert (gpus.state / "1/limits").read_text() == f"/sys/fs/cgroup/a {3 << 30} {3 << 30}\n"
+    assert (gpus.state / "1/limits").read_text() == f"/sys/fs/cgroup/a 0 {3 << 30}\n"

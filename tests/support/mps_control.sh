@@ -15,6 +15,11 @@ if [ "$1" = -d ]; then
     exit
 fi
 is_alive "${daemon:-0}" || { echo "Cannot find MPS control daemon process" >&2; exit 1; }
+# Like the real daemon it refuses a second caller, and can hang for good.
+exec 9> "$state/mps-caller-$daemon"
+flock -n 9 && ! rm "$state/mps-refuses-once" 2> /dev/null ||
+    { echo "Cannot send command to MPS control daemon process" >&2; exit 1; }
+[ -e "$state/mps-hangs" ] && exec sleep 100000
 read -r command server client
 case $command in
     get_server_list) echo "$daemon" ;;

@@ -74,7 +74,12 @@ static unsigned scan(device gpu, char kind, struct process *found, unsigned room
 }
 
 static int list(device gpu, char kind, unsigned *count, struct process *found) {
-    unsigned room = found ? *count : 0;
+    unsigned room = found ? *count : 0, foreign;
+    /* "foreign" is the pid of a process in a PID namespace that the caller cannot see. */
+    int code = number(gpu, "foreign", &foreign);
+    if (!code && room) *found = (struct process){foreign, MIB, -1, -1};
+    if (!code) return *count = 1, room ? SUCCESS : INSUFFICIENT_SIZE;
+    if (code != NOT_SUPPORTED) return code;
     return (*count = scan(gpu, kind, found, room)) > room ? INSUFFICIENT_SIZE : SUCCESS;
 }
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from rollbox.errors import Fault
 from rollbox.machine.accelerators import health, mps
-from rollbox.machine.accelerators.health import FATAL_XIDS, SLACK, Health
+from rollbox.machine.accelerators.health import FATAL_XIDS, PASSING_XIDS, SLACK, Health
 from rollbox.machine.accelerators.nvml import DriverError, Nvml, Sample
 from rollbox.machine.accelerators.processes import namespaces
 from rollbox.settings import Settings
@@ -21,7 +21,7 @@ _RECOVERY_POLL_SECONDS = 0.05
 _UNSEEN_SAMPLES = 40
 _UNWATCHED = Problem(
     "gpu-unwatched",
-    "NVML lists processes that rollbox cannot see, so a share that evades MPS's cap may not be stopped",
+    "NVML names no processes that rollbox can see, so a share that evades MPS's cap may not be stopped",
     "run rollbox in the machine's PID namespace (Docker: --pid=host; Kubernetes: hostPID)",
 )
 
@@ -59,10 +59,15 @@ class Care:
     def _on_xid(self, uuid: str, xid: int) -> None:
         if xid in FATAL_XIDS:
             self._fail(uuid, f"it reported Xid {xid}, {FATAL_XIDS[xid]}")
+        elif xid in PASSING_XIDS:
+            self._evict(uuid, f"it reported Xid {xid}, {PASSING_XIDS[xid]}")
 
-    def _fail(self, uuid: str, cause: str) -> None:
+    def _evict(self, uuid: str, cause: str) -> None:
         for tenant in list(self._tenants.get(uuid, ())):
             tenant.lose(Fault(f"the sandbox's GPU {uuid} failed: {cause}"))
+
+    def _fail(self, uuid: str, cause: str) -> None:
+        self._evict(uuid, cause)
         self.health.quarantine(uuid, cause)
 
     async def _watch(self) -> None:
@@ -83,7 +88,8 @@ class Care:
                 found.setdefault(namespace, {})[pid] = size
         for namespace, processes in found.items():
             tenants[namespace].observe(processes)
-        unseen = not found and any(not os.path.exists(f"/proc/{pid}") for pid in sample.processes)
+        foreign = any(not os.path.exists(f"/proc/{pid}") for pid in sample.processes)
+        unseen = not found and (foreign or sample.unlisted)
         self._unseen[uuid] = self._unseen.get(uuid, 0) + 1 if unseen else 0
         if self._unseen[uuid] == _UNSEEN_SAMPLES and os.path.exists(self.daemon(uuid).folder):
             self._report(_UNWATCHED)
@@ -100,11 +106,12 @@ class Care:
                     if clean and self.health.quarantined().get(uuid) == note:
                         self.health.release(uuid)
 
-    async def recovers(
-        self, uuid: str, departed: Collection[int], has_neighbours: Callable[[], bool]
-    ) -> bool:
-        """Waits for the memory of a sandbox that has gone, and quarantines the GPU if it stays in use."""
-        await self.daemon(uuid).end_if_unused(has_neighbours)
+    async def recovers(self, uuid: str, departed: Collection[int], neighbours: Callable[[], int]) -> bool:
+        """Waits for the memory of a sandbox that has gone, and quarantines the GPU if it stays in use.
+
+        `neighbours` gives the MiB that other shares have booked there.
+        """
+        await self.daemon(uuid).end_if_unused(neighbours)
         if (baseline := self.health.baseline(uuid)) is None:
             return True
         deadline = time.monotonic() + self.settings.gpu_recovery_timeout
@@ -118,8 +125,10 @@ class Care:
                 self._fail(uuid, "the driver has lost it")
                 return False
             left = health.stray(sample, departed) - baseline
-            # With no list of processes, what the neighbours use cannot be told from a leak. The last one checks.
-            if left <= SLACK or (not sample.processes and has_neighbours()):
+            # NVML leaves managed memory out of a process's figure, so that much of what the neighbours use cannot
+            # be told from a leak. The last one checks.
+            kept = sum(sample.processes.get(pid, 0) for pid in departed)
+            if left <= SLACK or (kept <= SLACK and left <= SLACK + neighbours() * MIB):
                 return True
             if time.monotonic() >= deadline:
                 cause = f"{left // MIB} MiB of its memory did not come back after a job"

@@ -65,8 +65,9 @@ class Holding:
         self._lease: asyncio.TimerHandle | None = None
         self._release: asyncio.Task[None] | None = None
 
-    def _has_neighbours(self, uuid: str) -> bool:
-        return self._devices.booked().get(uuid, FREE).shares > 1
+    def _neighbours(self, uuid: str) -> int:
+        """The MiB that the other shares of that GPU have booked."""
+        return max(self._devices.booked().get(uuid, FREE).mib - self.wish.want.mib, 0)
 
     async def prepare(self, *, on_host: bool) -> Attachment | None:
         """None if a GPU turns out unfit, and is now in quarantine."""
@@ -74,7 +75,7 @@ class Holding:
         for uuid in self._uuids:
             # Its last engine was killed before it could check.
             unchecked = uuid in self._first and care.health.baseline(uuid) is not None
-            if unchecked and not await care.recovers(uuid, (), functools.partial(self._has_neighbours, uuid)):
+            if unchecked and not await care.recovers(uuid, (), functools.partial(self._neighbours, uuid)):
                 return None
             try:
                 sample = await care.nvml.sample(uuid)
@@ -239,12 +240,12 @@ class Holding:
             for uuid in self._uuids:
                 self._care.unwatch(uuid, self)
             for uuid in self._uuids:
-                has_neighbours = functools.partial(self._has_neighbours, uuid)
+                neighbours = functools.partial(self._neighbours, uuid)
                 if not self._instance:
-                    await self._care.daemon(uuid).end_if_unused(has_neighbours)
+                    await self._care.daemon(uuid).end_if_unused(neighbours)
                     continue
-                was_alone = not has_neighbours()
-                if await self._care.recovers(uuid, self._seen, has_neighbours) and was_alone:
+                was_alone = not neighbours()
+                if await self._care.recovers(uuid, self._seen, neighbours) and was_alone:
                     alone.append(uuid)
         finally:
             self._devices.give_back(self, alone)

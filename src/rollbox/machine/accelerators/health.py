@@ -17,18 +17,27 @@ SLACK = 128 * MIB
 """The driver's own use moves a little."""
 
 FATAL_XIDS = {
+    46: "the GPU has stopped processing",
     48: "a double-bit ECC error",
     62: "an internal micro-controller halt",
     64: "a failure to retire or remap bad memory",
     74: "an NVLink error",
     79: "the GPU has fallen off the bus",
     95: "an uncontained ECC error",
+    110: "a security fault",
     119: "a GSP timeout",
     120: "a GSP error",
+    136: "a failure to train a link",
     140: "an unrecovered ECC error",
     143: "a failure to initialise",
+    151: "a key rotation error",
+    155: "an NVLink software error",
+    156: "the retirement of a resource",
+    158: "a fatal timeout",
 }
-"""Others, such as 13, 31 and 43, are a job's own faults, and leave the GPU sound."""
+"""NVIDIA's catalogue asks for a reset after these. Others, such as 13, 31, 43 and 109, can be a job's own doing."""
+PASSING_XIDS = {94: "a contained ECC error"}
+"""The hardware's fault, which ends the jobs and leaves the GPU sound."""
 
 _QUARANTINE, _IN_USE = ".quarantine", ".in-use"
 

@@ -8,20 +8,21 @@ import contextlib
 import fcntl
 import math
 import os
-import shutil
 import sys
 import time
 import zlib
 from collections.abc import Callable
 
 from rollbox.errors import Unsupported
-from rollbox.machine.accelerators import libraries, nvidia, programs
+from rollbox.machine.accelerators import libraries, mps_main, nvidia, programs
 from rollbox.machine.attachment import Bind
 
 CONTROL = "nvidia-cuda-mps-control"
 _PIPE = f"{nvidia.PLACE}/mps"
 _LEAST_PERCENT = 10
 _POLL_SECONDS = 0.02
+_REFUSED = "Cannot send command"
+_HUNG = 124
 
 _locks: set[int] = set()
 
@@ -79,8 +80,22 @@ class Daemon:
         }
 
     async def _ask(self, command: str) -> tuple[int, str]:
+        """The daemon refuses a caller that comes while it talks to another, so the engines take turns."""
         program = libraries.program(CONTROL, self._root) or CONTROL
-        return await programs.run([program], self._environment(), self._timeout, f"{command}\n")
+        try:
+            turn = await self._lock(f"{self.folder}.ask", fcntl.LOCK_EX)
+        except Unsupported:
+            return _HUNG, "it has not answered an earlier command"
+        try:
+            # A job that connects takes no turn.
+            for pause in (0, 0.05, 0.25, 1):
+                await asyncio.sleep(pause)
+                code, said = await programs.run([program], self._environment(), self._timeout, f"{command}\n")
+                if _REFUSED not in said:
+                    return code, said
+            return code or 1, said
+        finally:
+            unlock(turn)
 
     def _down(self, cause: str) -> Unsupported:
         return Unsupported(
@@ -112,22 +127,27 @@ class Daemon:
         return membership
 
     async def _answers(self) -> bool:
-        return os.path.exists(self.folder) and (await self._ask("get_server_list"))[0] == 0
+        """Raises for one that hangs: it still has its clients, so no other can take its place."""
+        if not os.path.exists(self.folder):
+            return False
+        code, said = await self._ask("get_server_list")
+        if code == _HUNG:
+            raise self._down(said)
+        return code == 0
 
     async def _start(self, program: str) -> None:
-        script = os.path.join(os.path.dirname(__file__), "mps_main.py")
-        command = [sys.executable, "-I", "-S", script, program, self.folder, self._users]
+        command = [sys.executable, "-I", "-S", mps_main.__file__, program, self.folder, self._users]
         code, said = await programs.run(command, self._environment(), self._timeout)
         # It may go into the background before it listens.
         for pause in () if code else (0, 0.05, 0.25, 1):
             await asyncio.sleep(pause)
             code, said = await self._ask("get_server_list")
-            if code in (0, 124):
+            if code in (0, _HUNG):
                 break
         if code:
             raise self._down(said)
 
-    async def end_if_unused(self, is_used: Callable[[], bool]) -> None:
+    async def end_if_unused(self, is_used: Callable[[], int]) -> None:
         """Returns when it has gone, which gives back the memory of its server, or once `is_used`."""
         deadline = time.monotonic() + 2 * self._timeout
         while os.path.exists(self.folder) and not is_used() and time.monotonic() < deadline:
@@ -135,8 +155,8 @@ class Daemon:
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
             try:
-                await self._ask("quit")
-                await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+                code, _ = await self._ask("quit")
+                await asyncio.to_thread(mps_main.clear, self.folder, has_quit=not code)
             finally:
                 unlock(fd)
             return

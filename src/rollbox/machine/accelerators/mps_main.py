@@ -8,13 +8,50 @@ import ctypes
 import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 _NEW_MOUNT, _NEW_USER, _BIND, _RECURSIVE_SLAVE = 0x20000, 0x10000000, 0x1000, 0x84000
+_PIDFD_SEND_SIGNAL = 424
 _QUIT_SECONDS = 30
+_SHM, _PREFIX, _ROOMY = "/dev/shm", "rollbox-mps-", 1 << 30
+
+
+def _make_folders(folder: str) -> None:
+    """Jobs fill `shm`, which must not be /run with the ledger in it. A container's /dev/shm may be too small."""
+    os.makedirs(folder, exist_ok=True)
+    if not os.path.exists(shm := f"{folder}/shm"):
+        with contextlib.suppress(OSError):
+            Path(shm).unlink(missing_ok=True)
+            if shutil.disk_usage(_SHM).total >= _ROOMY:
+                os.symlink(f"{tempfile.mkdtemp(prefix=_PREFIX, dir=_SHM)}/shm", shm)
+    for name in ("pipe", "shm", "log"):
+        os.makedirs(path := os.path.realpath(f"{folder}/{name}"), exist_ok=True)
+        os.chmod(path, 0o700 if name == "log" else 0o1777)
+
+
+def _kill_daemon(folder: str) -> None:
+    """With its server. They are known by their environment, since a job can write the file with the pid."""
+    libc, mark = ctypes.CDLL(None), os.fsencode(f"CUDA_MPS_LOG_DIRECTORY={folder}/log")
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, process := os.open(f"/proc/{pid}", os.O_RDONLY))
+            if int(pid) != os.getpid() and mark in Path("/proc", pid, "environ").read_bytes().split(b"\0"):
+                libc.syscall(_PIDFD_SEND_SIGNAL, process, signal.SIGKILL, None, 0)
+
+
+def clear(folder: str, *, has_quit: bool) -> None:
+    """A daemon can hang for good in terminate_client, and its server would then keep the GPU."""
+    if not has_quit:
+        _kill_daemon(folder)
+    with contextlib.suppress(OSError):
+        if (place := os.path.dirname(os.readlink(f"{folder}/shm"))).startswith(f"{_SHM}/{_PREFIX}"):
+            shutil.rmtree(place, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _own_shared_memory(folder: str) -> None:
@@ -38,24 +75,24 @@ def _own_shared_memory(folder: str) -> None:
 
 
 def main(program: str, folder: str, lock: str) -> int:
-    for name in ("pipe", "shm", "log"):
-        os.makedirs(f"{folder}/{name}", exist_ok=True)
-        os.chmod(f"{folder}/{name}", 0o700 if name == "log" else 0o1777)
-    _own_shared_memory(folder)
+    _make_folders(folder)
     os.chdir("/")
     starter = os.getpid()
     if os.fork():
+        _own_shared_memory(folder)
         # A sandbox's root is another user to the daemon.
         os.umask(0)
         os.execv(program, [program, "-d", *["-multiuser-server"] * (os.geteuid() == 0)])
+    os.setsid()
     # A daemon that is told to quit before it has started would run on.
     while os.getppid() == starter:
         time.sleep(0.02)
     fcntl.flock(os.open(lock, os.O_RDWR), fcntl.LOCK_EX)
     if os.path.exists(folder):
+        has_quit = False
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run([program], input=b"quit\n", timeout=_QUIT_SECONDS)
-        shutil.rmtree(folder, ignore_errors=True)
+            has_quit = not subprocess.run([program], input=b"quit\n", timeout=_QUIT_SECONDS).returncode
+        clear(folder, has_quit=has_quit)
     return 0
 
 

@@ -55,6 +55,8 @@ class Sample(Struct, frozen=True):
     processes: dict[int, int]
     used: int | None = None
     lost: bool = False
+    unlisted: bool = False
+    """The driver would not say which processes compute."""
 
 
 class _Message(Struct, frozen=True):

@@ -111,10 +111,13 @@ class Driver:
             nvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
             nvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
         ):
-            with contextlib.suppress(nvml.NVMLError):
+            try:
                 for each in listing(self._handle(uuid)):
                     known = sample["processes"].get(each.pid, 0)
                     sample["processes"][each.pid] = max(each.usedGpuMemory or 0, known)
+            except nvml.NVMLError:
+                if listing is nvml.nvmlDeviceGetComputeRunningProcesses_v3:
+                    sample["unlisted"] = True
         try:
             sample["used"] = _memory(self._handle(uuid))["used"]
         except nvml.NVMLError as error:
@@ -122,9 +125,12 @@ class Driver:
         return sample
 
     def limit(self, uuid: str, cgroup: str, size: int) -> bool:
-        """Drivers from release 615 hold a cgroup to a size, for root."""
+        """Drivers from release 615 hold a cgroup to a size, for root.
+
+        A soft limit would stay reserved in every cgroup above this one after it had been removed.
+        """
         try:
-            limits = nvml.c_nvmlSetMemoryLimits_v1_t(os.fsencode(cgroup), size, size)
+            limits = nvml.c_nvmlSetMemoryLimits_v1_t(os.fsencode(cgroup), 0, size)
             nvml.nvmlDeviceSetMemoryLimits_v1(self._handle(uuid), limits)
         except (nvml.NVMLError, AttributeError):
             return False
