@@ -47,8 +47,9 @@ def _in_sed(value: object) -> str:
 def device_edits(devices: Attachment, env: Mapping[str, str]) -> list[str]:
     """Commands of sed that give a container the devices. `env` is what they need of an image that sets nothing."""
     # A container has the real /sys, and a /dev/shm of its own.
-    binds = [each.target for each in devices.binds if not each.target.startswith(("/sys/", "/dev/shm"))]
-    paths = [*(node.target for node in devices.nodes), *devices.covers, *binds, *dict(devices.links)]
+    files = [*(each.target for each in devices.binds), *dict(devices.links)]
+    files = [path for path in files if not path.startswith(("/sys/", "/dev/shm"))]
+    paths = [*(node.target for node in devices.nodes), *devices.covers, *files]
     mounts = [
         _in_sed({"destination": path, "source": path, "type": "bind", "options": ["rbind"]})
         for path in paths
