@@ -162,7 +162,8 @@ def test_memory_that_does_not_come_back_quarantines_the_gpu_until_it_does(gpus):
 
 def test_what_a_neighbour_holds_unlisted_is_no_leak_until_it_has_gone(gpus):
     with rollbox.connect(settings={"gpu_recovery_timeout": 0}) as host:
-        with host.sandbox(gpu_memory="4GiB"):
+        with host.sandbox(gpu_memory="4GiB") as neighbour:
+            hold(neighbour, gpus, 500)
             with host.sandbox(gpu_memory="1GiB"):
                 gpus.set(0, leaked=3000)
             assert not host.info().gpus[0].quarantine

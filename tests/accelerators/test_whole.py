@@ -7,7 +7,7 @@ import pytest
 
 import rollbox
 from rollbox.machine.accelerators import cdi, nvidia
-from tests.support.gpus import DRIVER, make_node, write
+from tests.support.gpus import DRIVER, FakeGpus, make_node, write
 from tests.support.shell_image import shell_image
 from tests.support.timing import aeventually
 
@@ -43,6 +43,46 @@ def test_a_sandbox_has_its_gpu_and_the_driver_and_no_other(host, gpus, isolation
         assert (output(plain, NODES), plain.devices) == ("nvidia*", ())
         assert [gpu.taken for gpu in host.info().gpus] == [True, False]
     assert [gpu.taken for gpu in host.info().gpus] == [False, False]
+
+
+def test_nccl_finds_the_way_from_its_gpu_to_the_root_complex(host, gpus, isolation):
+    listed, bridge = gpus.root / "sys/bus/pci/devices", "sys/devices/pci0000:10/0000:10:01.0"
+    write(gpus.root / bridge / "class", "0x060400")
+    write(gpus.root / bridge / "../pci_bus/0000:10/cpuaffinity", "3")
+    for address in gpus.addresses:
+        write(gpus.root / bridge / "pci_bus" / address[:7] / "cpuaffinity", "3")
+        (listed / address).symlink_to((listed / address).rename(gpus.root / bridge / address))
+    with host.sandbox(gpus=[0], isolation=isolation) as box:
+        for path in (f"/{bridge}/{gpus.addresses[0]}", f"/{bridge}"):
+            address = path.rpartition("/")[2]
+            assert output(box, f"realpath /sys/class/pci_bus/{address[:7]}/../../{address}") == path
+        assert output(box, f"cd -P /sys/bus/pci/devices/{gpus.addresses[0]}; cat class ../class").split() == [
+            "0x030200",
+            "0x060400",
+        ]
+        assert output(box, f"ls /{bridge}").split() == [gpus.addresses[0], "class", "pci_bus"]
+
+
+@pytest.mark.long
+def test_eight_gpus_behind_switches_with_a_whole_driver(tmp_path, monkeypatch, isolation):
+    monkeypatch.setenv("ROLLBOX_RUNTIME_DIR", str(tmp_path / "run"))
+    gpus = FakeGpus(tmp_path, count=8).install(monkeypatch)
+    for index, address in enumerate(gpus.addresses):
+        place, listed = (
+            gpus.root / f"sys/devices/pci0000:{index}0",
+            gpus.root / "sys/bus/pci/devices" / address,
+        )
+        for depth in range(5):
+            write(place / f"pci_bus/0000:{index}{depth}/cpuaffinity", "3")
+            place /= f"0000:{index}{depth}:01.0"
+            for name in ("class", "vendor", "device", "numa_node", "max_link_speed", "max_link_width"):
+                write(place / name, "1")
+        listed.symlink_to(listed.rename(place / address))
+    for index in range(40):
+        write(gpus.root / f"usr/lib/libnvidia-part{index}.so.{DRIVER}", "")
+        (gpus.root / f"usr/lib/libnvidia-part{index}.so.1").symlink_to(f"libnvidia-part{index}.so.{DRIVER}")
+    with rollbox.connect() as host, host.sandbox(gpus=8, isolation=isolation) as box:
+        assert output(box, "cat /sys/bus/pci/devices/*/class | wc -c") == str(8 * (5 + len("0x030200\n")))
 
 
 async def test_engines_share_the_gpus_and_a_wait_holds_up_nobody_else(gpus):

@@ -11,7 +11,7 @@ from rollbox.isolation.plan import BIND, CWD, NEW_MOUNT, NO_DEV, NO_EXEC, NO_SUI
 from rollbox.machine.attachment import Attachment, Bind
 
 _REMOUNT = 0x20
-_SMALL = "mode=755,size=64k,nr_inodes=1024"
+_SMALL = "mode=755,size=64k,nr_inodes=4096"
 # Any directory would do that holds none of the sources.
 _BENCH = "/proc"
 _USUAL, _GATHERED = "/dev/.usual", "/dev/.gathered"

@@ -21,7 +21,7 @@ def _is_64_bit(path: str) -> bool:
 
 
 def find(name: str, root: str) -> str | None:
-    folders = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(":") if each.startswith("/")]
+    folders = [os.path.abspath(each) for each in os.environ.get("LD_LIBRARY_PATH", "").split(":") if each]
     with contextlib.suppress(OSError):
         cache = Path(root, "etc/ld.so.cache").read_bytes()
         found = re.findall(rb"\0/([^\0]*)/" + re.escape(name.encode()) + rb"(?=\0)", cache)

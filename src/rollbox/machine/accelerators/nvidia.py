@@ -3,10 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from msgspec import structs
-
 from rollbox.errors import Unsupported
-from rollbox.machine.accelerators import cdi, libraries
+from rollbox.machine.accelerators import cdi, libraries, pci
 from rollbox.machine.attachment import Attachment, Bind
 from rollbox.spec import Gpu, Problem
 
@@ -118,12 +116,12 @@ def attachment(
     except ValueError as error:
         problem = Problem("cdi-spec", f"the CDI spec {', '.join(specs)} is not used: {error}", cdi.REGENERATE)
     found = found or discovered(root, gpus)
-    # CUDA looks there for its modules, and NCCL for the devices.
-    system = ["/sys/module/nvidia", "/sys/module/nvidia_uvm"]
-    system += [f"/sys/bus/pci/devices/{gpu.pci}" for gpu in gpus if gpu.pci]
+    # CUDA looks there to see that its modules are loaded.
+    modules = _present(root, "/sys/module/nvidia", "/sys/module/nvidia_uvm")
+    bus = pci.topology(root, [gpu.pci for gpu in gpus if gpu.pci])
     env = dict(found.env) | {
         "NVIDIA_VISIBLE_DEVICES": ",".join(gpu.uuid or "" for gpu in gpus),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus)))),
     }
-    binds = (*found.binds, *_present(root, *system))
-    return structs.replace(found, covers=(PLACE,), binds=binds, env=tuple(env.items())), problem
+    binds, links = (*found.binds, *modules, *bus.binds), (*found.links, *bus.links)
+    return Attachment(found.nodes, (PLACE,), binds, links, tuple(env.items())), problem

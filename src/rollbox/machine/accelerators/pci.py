@@ -2,14 +2,19 @@
 
 import contextlib
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
 
 from rollbox.machine.accelerators.files import attribute
+from rollbox.machine.attachment import Attachment, Bind
 
 _NVIDIA = 0x10DE
 _DISPLAY_CLASSES = (0x0300, 0x0302)
+_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_OF_A_BRIDGE = ("class", "vendor", "device", "numa_node", "max_link_speed", "max_link_width")
 
 
 class Function(Struct, frozen=True):
@@ -43,3 +48,28 @@ def of_vendor(root: str, vendor: int) -> list[Function]:
 def nvidia_gpus(root: str) -> list[Function]:
     """Without their sound devices, and without NVSwitches."""
     return [each for each in of_vendor(root, _NVIDIA) if each.kind in _DISPLAY_CLASSES]
+
+
+def topology(root: str, addresses: Iterable[str]) -> Attachment:
+    """These devices where sysfs has them, with the bridges above them and nothing beside them.
+
+    NCCL walks up from /sys/class/pci_bus. Without that it takes every NVLink for one to a switch.
+    """
+    top, paths, links = Path(root).resolve(), list[Path](), {}
+
+    def inside(path: Path) -> str:
+        return f"/{path.relative_to(top)}"
+
+    for address in addresses:
+        device = (top / "sys/bus/pci/devices" / address).resolve()
+        if not (_ADDRESS.fullmatch(device.name) and device.is_relative_to(top) and device.exists()):
+            continue
+        bridges = [each for each in device.parents if _ADDRESS.fullmatch(each.name)]
+        paths += [device, *(bridge / name for bridge in bridges for name in _OF_A_BRIDGE)]
+        for each in (device, *bridges):
+            links[f"/sys/bus/pci/devices/{each.name}"] = inside(each)
+            if (bus := each.parent / "pci_bus" / each.name.rpartition(":")[0]).exists():
+                paths.append(bus)
+                links[f"/sys/class/pci_bus/{bus.name}"] = inside(bus)
+    binds = (Bind(str(path), inside(path)) for path in dict.fromkeys(paths) if path.exists())
+    return Attachment(binds=tuple(binds), links=tuple(link for link in links.items() if link[0] != link[1]))
