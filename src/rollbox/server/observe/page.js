@@ -114,7 +114,7 @@ function show(now) {
   document.querySelector("#problems ul").replaceChildren(...info.problems.map(({ cause, fix }) => element("li", "", `${cause}. Fix: ${fix}.`)));
   const outcomes = Object.entries(now.figures.counts.outcomes);
   fill("outcomes", outcomes.map(([name]) => name), outcomes.length ? [outcomes.map(([, count]) => whole(count))] : [], "None yet.");
-  const use = (gpu) => gpu.quarantine ? "quarantined" : gpu.taken ? "taken" : gpu.shares ? `${counted(gpu.shares, "share")}, ${gpu.reserved_mib} MiB` : "free";
+  const use = (gpu) => gpu.quarantine ? "quarantined" : gpu.mig || !gpu.uuid || gpu.minor == null ? "not offered" : gpu.taken ? "taken" : gpu.shares ? `${counted(gpu.shares, "share")}, ${gpu.reserved_mib} MiB` : "free";
   fill("devices", ["Device", "Model", "In use", "Booked"], [
     ...info.gpus.map((gpu) => [`GPU ${gpu.index}`, gpu.model, `${gpu.used_mib ?? "?"} of ${gpu.memory_mib ?? "unknown"} MiB`, use(gpu)]),
     ...info.neuron.map((each) => [each.id, each.model, "", `${each.cores - each.free_cores} of ${counted(each.cores, "core")}`]),
