@@ -20,6 +20,7 @@ def root(tmp_path, monkeypatch):
     for index in range(4):
         make_node(tmp_path / f"dev/neuron{index}")
         write(tmp_path / f"sys/class/neuron_device/neuron{index}/core_count", 2)
+    write(tmp_path / "sys/devices/virtual/dmi/id/product_name", "inf2.24xlarge")
     (tmp_path / "bin").mkdir()
     monkeypatch.setenv("ROLLBOX_DEVICE_ROOT", str(tmp_path))
     monkeypatch.setenv("ROLLBOX_QUEUE_TIMEOUT", "0.05")
@@ -48,6 +49,8 @@ def test_only_the_sandbox_that_sets_the_variable_runs_under_the_runtime(host, ro
     with host.sandbox(env={VARIABLE: "2, 1"}) as box, host.sandbox() as plain:
         assert (box.isolation, shown(box)) == ("neuron", "/dev/neuron1 /dev/neuron2 1,2")
         assert box.exec("head -c 1 /dev/neuron1").stdout == b"\0"
+        system = box.exec("ls /sys/class/neuron_device; cat /sys/devices/virtual/dmi/id/product_name")
+        assert system.stdout.split() == [b"neuron1", b"neuron2", b"inf2.24xlarge"]
         assert (plain.isolation, shown(plain)) == ("container", "/dev/neuron*")
         [config] = map(json.loads, (root / "configs").read_text().splitlines())
         assert f"{VARIABLE}=1,2" in config["process"]["env"]

@@ -17,6 +17,8 @@ class Vendor(Struct, frozen=True):
     """Of its nodes in /dev, and of its entries in that class."""
     pci_vendor: int
     pci_devices: tuple[int, ...]
+    reads: tuple[str, ...] = ()
+    """What its software needs of /sys, beside its devices' entries."""
 
 
 VENDORS = (
@@ -31,6 +33,8 @@ VENDORS = (
         prefix="neuron",
         pci_vendor=0x1D0F,
         pci_devices=(0x7064, 0x7065, 0x7066, 0x7067, 0x7164, 0x7264, 0x7364),
+        # The compiler takes its target from the instance type.
+        reads=("/sys/devices/virtual/dmi/id/product_name", "/sys/module/neuron"),
     ),
 )
 VARIABLES = frozenset(vendor.variable for vendor in VENDORS)

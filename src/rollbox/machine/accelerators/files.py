@@ -4,6 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from rollbox.machine.attachment import Bind
+
 _LARGEST = 16 << 20
 
 
@@ -12,6 +14,14 @@ def attribute(*path: str | Path) -> str:
     with contextlib.suppress(OSError):
         return Path(*path).read_text(errors="replace").strip()
     return ""
+
+
+def source_of(root: str, path: str) -> str:
+    return os.path.realpath(os.path.join(root, path.lstrip("/")))
+
+
+def present(root: str, *paths: str) -> list[Bind]:
+    return [Bind(source, path) for path in paths if os.path.exists(source := source_of(root, path))]
 
 
 def read_text(path: str | Path) -> str:

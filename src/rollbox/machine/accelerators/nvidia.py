@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from rollbox.errors import Unsupported
 from rollbox.machine.accelerators import cdi, libraries, pci
+from rollbox.machine.accelerators.files import present, source_of
 from rollbox.machine.attachment import Attachment, Bind
 from rollbox.spec import Gpu, Problem
 
@@ -17,14 +18,6 @@ UVM = "dev/nvidia-uvm"
 _KNOWN_HOOKS = {"create-symlinks", "update-ldcache", "chmod", "enable-cuda-compat"}
 _KNOWN_HOOKS |= {"disable-device-node-modification", "update-application-profile"}
 _SEEN_IN_HOST_IMAGE = ("/usr/", "/lib/", "/lib64/", "/bin/", "/sbin/")
-
-
-def _source(root: str, path: str) -> str:
-    return os.path.realpath(os.path.join(root, path.lstrip("/")))
-
-
-def _present(root: str, *paths: str) -> list[Bind]:
-    return [Bind(source, path) for path in paths if os.path.exists(source := _source(root, path))]
 
 
 def _by_name(files: Mapping[str, str]) -> tuple[list[Bind], list[tuple[str, str]]]:
@@ -42,14 +35,14 @@ def _by_name(files: Mapping[str, str]) -> tuple[list[Bind], list[tuple[str, str]
 def discovered(root: str, gpus: Sequence[Gpu]) -> Attachment:
     needed = [f"/dev/nvidia{gpu.minor}" for gpu in gpus] + ["/dev/nvidiactl"]
     for path in needed:
-        if not _present(root, path):
+        if not present(root, path):
             raise Unsupported(
                 f"{path} is missing. Fix: run nvidia-smi as root, which makes the driver's nodes"
             )
     binds, links = _by_name(libraries.of_the_driver(root))
     if smi := libraries.program("nvidia-smi", root):
         binds.append(Bind(os.path.realpath(smi), f"{SEARCH_PATHS['PATH']}/nvidia-smi"))
-    nodes = _present(root, *needed, f"/{UVM}", f"/{UVM}-tools")
+    nodes = present(root, *needed, f"/{UVM}", f"/{UVM}-tools")
     return Attachment(nodes=tuple(nodes), binds=tuple(binds), links=tuple(links))
 
 
@@ -60,7 +53,7 @@ def from_cdi(root: str, edits: Sequence[cdi.Edits], *, on_host: bool) -> Attachm
         for node in each.device_nodes or ():
             if not os.path.normpath(node.path).startswith("/dev/"):
                 raise ValueError(f"it puts a device at {node.path}, outside /dev")
-            nodes[node.path] = Bind(_source(root, node.host_path or node.path), node.path)
+            nodes[node.path] = Bind(source_of(root, node.host_path or node.path), node.path)
         for mount in each.mounts or ():
             if mount.type not in ("", "bind", "none") or not mount.container_path.startswith("/"):
                 raise ValueError(f"its mount at {mount.container_path} is not a bind to an absolute path")
@@ -68,7 +61,7 @@ def from_cdi(root: str, edits: Sequence[cdi.Edits], *, on_host: bool) -> Attachm
             if not mount.container_path.endswith("/nvidia-mps"):
                 writable = "rw" in (mount.options or ())
                 binds[mount.container_path] = Bind(
-                    _source(root, mount.host_path), mount.container_path, writable
+                    source_of(root, mount.host_path), mount.container_path, writable
                 )
         for hook in each.hooks or ():
             if _KNOWN_HOOKS.isdisjoint(hook.args or ()):
@@ -117,7 +110,7 @@ def attachment(
         problem = Problem("cdi-spec", f"the CDI spec {', '.join(specs)} is not used: {error}", cdi.REGENERATE)
     found = found or discovered(root, gpus)
     # CUDA looks there to see that its modules are loaded.
-    modules = _present(root, "/sys/module/nvidia", "/sys/module/nvidia_uvm")
+    modules = present(root, "/sys/module/nvidia", "/sys/module/nvidia_uvm")
     bus = pci.topology(root, [gpu.pci for gpu in gpus if gpu.pci])
     env = dict(found.env) | {
         "NVIDIA_VISIBLE_DEVICES": ",".join(gpu.uuid or "" for gpu in gpus),

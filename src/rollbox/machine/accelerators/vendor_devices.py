@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from rollbox.machine.accelerators import pci
-from rollbox.machine.accelerators.files import attribute
+from rollbox.machine.accelerators.files import attribute, present, source_of
 from rollbox.machine.accelerators.packing import Picks
 from rollbox.machine.attachment import Attachment, Bind
 from rollbox.machine.vendors import Vendor
@@ -60,5 +60,7 @@ def attachment(vendor: Vendor, root: str, picks: Picks) -> Attachment:
     if cores := picks[0][1].cores:
         # The runtime counts cores from the first device that it can see.
         env[vendor.cores_variable] = f"{cores[0]}-{cores[-1]}" if len(cores) > 1 else str(cores[0])
-    nodes = (Bind(os.path.realpath(Path(root, "dev", unit.id)), f"/dev/{unit.id}") for unit, _ in picks)
-    return Attachment(nodes=tuple(nodes), env=tuple(env.items()))
+    nodes = (Bind(source_of(root, f"/dev/{unit.id}"), f"/dev/{unit.id}") for unit, _ in picks)
+    folders = (f"/sys/class/{vendor.sysfs_class}", f"/sys/devices/virtual/{vendor.sysfs_class}")
+    paths = (*vendor.reads, *(f"{folder}/{unit.id}" for folder in folders for unit, _ in picks))
+    return Attachment(nodes=tuple(nodes), binds=tuple(present(root, *paths)), env=tuple(env.items()))
