@@ -68,6 +68,8 @@ def _leave_the_network() -> None:
         debian_archive()
     if not sys.argv[1:] or any(name.startswith("job_") for name in sys.argv):
         jobs.install()
+    if not sys.argv[1:] or "cluster" in sys.argv:
+        cluster.rays.install()
     os.environ[PRIVATE_NETWORK] = "1"
     script = 'ip link set lo up && exec "$@"'
     os.execvp("unshare", ["unshare", "--net", "sh", "-c", script, "sh", *sys.orig_argv])
