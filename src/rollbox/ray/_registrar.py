@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import hashlib
 import time
+from collections.abc import Awaitable
 from typing import Any
 
 import ray
@@ -40,6 +41,7 @@ class _Member:
         self.id: str = entry["NodeID"]
         self.address: str = entry["NodeManagerAddress"]
         self.resources: dict[str, float] = entry["Resources"]
+        self.finding: asyncio.Future[Any] | None = None
         self.actor: Any = None
         self.standing: Standing | None = None
         self.heard = 0.0
@@ -65,6 +67,11 @@ def _free(node_id: str, resources: dict[str, float]) -> dict[str, float]:
 def _last_line(error: BaseException) -> str:
     lines = [line for line in str(error).strip().splitlines() if line.strip()] or [type(error).__name__]
     return next((line for line in reversed(lines) if "Error: " in line), lines[-1]).strip()[:300]
+
+
+def _answer(reference: Any) -> Awaitable[Any]:
+    """Ray's future must not be cancelled, since Ray will yet complete it."""
+    return asyncio.shield(asyncio.wrap_future(reference.future()))
 
 
 class Registrar:
@@ -131,10 +138,12 @@ class Registrar:
         await asyncio.gather(*map(self._dismiss, self._members.values()))
 
     async def _dismiss(self, member: _Member) -> None:
-        actor, member.actor, member.standing, self._roster = member.actor, None, None, None
+        member.standing = self._roster = actor = None
+        with contextlib.suppress(Exception):  # It has been reported.
+            actor = member.finding and await asyncio.shield(member.finding)
         if actor:
             with contextlib.suppress(RayError, TimeoutError):
-                await asyncio.wait_for(asyncio.shield(actor.stop.remote().as_future()), _STOP_SECONDS)
+                await asyncio.wait_for(_answer(actor.stop.remote()), _STOP_SECONDS)
             await asyncio.to_thread(ray.kill, actor)
 
     @property
@@ -175,13 +184,17 @@ class Registrar:
                     await self._listen(member)
                 else:
                     pause = _FIRST_RETRY
-            except RayError as error:
-                fix = f"install rollbox {__version__} there, or read its Ray logs"
-                member.fail("node-failed", f"its engine actor failed ({_last_line(error)}). Fix: {fix}")
             except TimeoutError:
                 member.fail("node-failed", f"Ray did not start its engine actor in {_START_SECONDS:g} s")
             except Unsupported as error:
                 member.fail("node-version", str(error))
+            except Exception as error:  # One node, whatever it raises or answers, must not stop the rest.
+                fix = (
+                    ""
+                    if member.heard
+                    else f". Fix: install rollbox {__version__} there, or read its Ray logs"
+                )
+                member.fail("node-failed", f"its engine actor failed ({_last_line(error)}){fix}")
             await self._dismiss(member)
             pause = _FIRST_RETRY if time.monotonic() - member.heard < _LONGEST_RETRY else pause
             await asyncio.sleep(pause)
@@ -206,14 +219,14 @@ class Registrar:
         return ray.remote(NodeActor).options(**options).remote()
 
     async def _start(self, member: _Member) -> bool:
-        member.actor = await asyncio.to_thread(self._actor, member)
+        # A stop that comes now must still learn of the actor, which nothing else would end.
+        member.finding = asyncio.ensure_future(asyncio.to_thread(self._actor, member))
+        member.actor = await asyncio.shield(member.finding)
         if not member.actor:
             fix = "end some Ray tasks or actors there, or ask for less with cpus_per_node= and gpus_per_node="
             member.fail("node-full", f"Ray has too few CPUs or GPUs free there. Fix: {fix}")
             return False
-        version = await asyncio.wait_for(
-            asyncio.shield(member.actor.version.remote().as_future()), _START_SECONDS
-        )
+        version = await asyncio.wait_for(_answer(member.actor.version.remote()), _START_SECONDS)
         if version != __version__:
             raise Unsupported(
                 f"it has rollbox {version}, and the cluster {__version__}. Fix: install {__version__} there"
