@@ -8,7 +8,7 @@ import sys
 from msgspec import Struct
 
 from rollbox.engine.allocator import Allocator
-from rollbox.engine.ledger import Ledger, default_runtime_dir
+from rollbox.engine.ledger import Ledger
 from rollbox.engine.recovery import sweep
 from rollbox.engine.turns import Turns
 from rollbox.errors import Busy
@@ -20,6 +20,7 @@ from rollbox.machine import cgroup_parent
 from rollbox.machine.cgroups import Cgroups, remove_cgroup_tree
 from rollbox.machine.ids import RANGES, find_ids, range_start
 from rollbox.machine.pressure import Gauges
+from rollbox.machine.runtime_dir import default_runtime_dir
 from rollbox.machine.topology import Topology, read_topology
 from rollbox.settings import Settings
 

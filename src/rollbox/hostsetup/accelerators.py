@@ -4,10 +4,10 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from rollbox.engine.ledger import default_runtime_dir
 from rollbox.errors import InvalidInput, Unsupported
 from rollbox.machine.accelerators import inventory, inventory_file
 from rollbox.machine.accelerators.health import Health
+from rollbox.machine.runtime_dir import default_runtime_dir
 from rollbox.settings import Settings
 from rollbox.spec import Gpu
 

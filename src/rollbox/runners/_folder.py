@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Struct
 
 from rollbox import errors
-from rollbox.engine.ledger import default_runtime_dir, private_folder
 from rollbox.errors import InvalidInput, Unsupported
 from rollbox.machine import cgroup_parent, syscalls
+from rollbox.machine.runtime_dir import default_runtime_dir, private_folder
 from rollbox.runners._slots import Room
 from rollbox.runners._wire import Recipe
 from rollbox.settings import Settings

@@ -5,8 +5,8 @@ import fcntl
 import hashlib
 import os
 
-from rollbox.engine.ledger import default_runtime_dir, private_folder
 from rollbox.errors import InvalidInput
+from rollbox.machine.runtime_dir import default_runtime_dir, private_folder
 from rollbox.settings import Settings
 
 ADMIN_SOCKET = "admin"
