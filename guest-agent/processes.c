@@ -21,6 +21,7 @@
 
 /* A crowded sandbox gives a new command this many tasks over the limit, up to SPARE_TASKS in all. */
 #define HEADROOM 32
+#define GVISOR_PATIENCE 10000000000
 
 static uint64_t untagged, last_tag;
 
@@ -141,7 +142,7 @@ static long newest_pid(void) {
     return last ? atol(last) : -1;
 }
 
-void kill_tree(struct job *job) {
+static void kill_all_found(struct job *job) {
     /* A fork may have its pid before /proc shows it, so it takes two passes with no new pid to be sure. */
     for (int pass = 0, quiet = 0; pass < 6; pass++) {
         long before = newest_pid();
@@ -156,4 +157,25 @@ void kill_tree(struct job *job) {
     each_process(kill_if_found, job);
     each_process(continue_if_ours, &stopped);
     buffer_drop(&stopped, stopped.size);
+}
+
+struct remains {
+    struct job *job;
+    bool found;
+};
+
+static void note_if_alive(const struct process *process, void *context) {
+    struct remains *remains = context;
+    remains->found |= process->state != 'Z' && process->state != 'X' && belongs(process->pid, remains->job);
+}
+
+void kill_tree(struct job *job) {
+    kill_all_found(job);
+    /* Under gVisor a process that is killed in the middle of a fork still has its child. So see them all gone. */
+    for (uint64_t until = in_gvisor ? now_ns() + GVISOR_PATIENCE : 0; until && now_ns() < until;) {
+        struct remains remains = {job, false};
+        each_process(note_if_alive, &remains);
+        kill_all_found(job);
+        if (!remains.found) return;
+    }
 }

@@ -47,6 +47,8 @@ def test_beside_a_fork_bomb_and_after_it(host, gaps, preload):
         with host.sandbox() as neighbour:
             assert output(neighbour, "echo alive | cat") == "alive"
         box.exec("kill -9 -1")
+        if "gvisor-kernel" in gaps:  # There it misses the child of a fork that is under way.
+            eventually(lambda: box.exec("kill -9 -1; kill -9 -1") and box.usage().processes == 0, 60)
         eventually(lambda: box.usage().processes == 0)
 
 

@@ -52,7 +52,8 @@ def run_contract(isolation, *selection, least, prefix=(), driver="embedded", **s
         "ROLLBOX_TEST_SLOWDOWN": SLOWDOWN * (2 if isolation == "runsc" else 1),
     }
     command = [*prefix, "/usr/bin/env", *(f"{name}={value}" for name, value in variables.items())]
-    command += [sys.executable, "-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider", *selection]
+    command += [sys.executable, "-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider"]
+    command += [f"--timeout={scaled(300)}", *selection]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= least
