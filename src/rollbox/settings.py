@@ -12,6 +12,7 @@ from rollbox.errors import InvalidInput
 from rollbox.spec import GIB, MIB, POLICIES, Policy, parse_size
 
 SYSTEM_SETTINGS_FILE = "/etc/rollbox/config.toml"
+MAX_ENGINES = 64
 
 _Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 _SIZES: tuple[str, ...] = ("memory", "memory_headroom", "warm_memory", "image_budget", "layer_limit")
@@ -60,6 +61,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     disk_bandwidth: int = 0
     disk_iops: _Count = 0
     network_bandwidth: int = 0
+    engines: Annotated[int, Meta(ge=0, le=MAX_ENGINES)] = 0
     max_sandboxes: Annotated[int, Meta(ge=1, le=60_000)] = 8192
     memory_headroom: int = 256 * MIB
     starts_per_cpu: Annotated[int, Meta(ge=1, le=1_000_000)] = 4

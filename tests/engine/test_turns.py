@@ -62,3 +62,18 @@ async def test_an_engine_with_a_long_batch_lets_another_in(tmp_path):
         for turns in (busy, other):
             turns.refuse(RuntimeError())
             os.close(turns.fd)
+
+
+async def test_on_a_large_machine_a_waiting_engine_does_not_try_every_cpu_for_every_command(tmp_path):
+    cpus, tries = tuple(range(192)), []
+    busy, other = Turns(str(tmp_path), 192), Turns(str(tmp_path), 192)
+    held = await busy.take(lambda: cpus, 192, set())
+    lock = other._lock
+    other._lock = lambda cpu, kind: tries.append(cpu) or lock(cpu, kind)
+    waits = [asyncio.ensure_future(other.take(lambda: cpus, 1, set())) for _ in range(8)]
+    await asyncio.sleep(0)
+    other._serve()
+    assert tries.count(0) <= 2
+    busy.give_back(held)
+    turns = await asyncio.wait_for(asyncio.gather(*waits), scaled(20))
+    assert len({cpu for (cpu,) in turns}) == 8

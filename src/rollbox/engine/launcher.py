@@ -44,6 +44,8 @@ class Launcher:
         self._loop = asyncio.get_running_loop()
         self._microvms: FirecrackerBackend | None = None
         self._devices: Devices | None = None
+        self.cpus: float = machine.cpus
+        """Its part of the machine, by which it paces its starts."""
         self.oci: OciBackend | None = None
         self.queue: FairQueue[Grant] = FairQueue(settings.queue_size)
         self.pools = Pools(settings.pool, settings.pool_budget, self._launch_spare, self._catalog)
@@ -130,9 +132,9 @@ class Launcher:
         patient_until = time.monotonic() + self._settings.cpu_hold
 
         def attempt() -> Grant | None:
-            if len(self._launches) + self._granted >= self._settings.starts_per_cpu * machine.cpus:
+            if len(self._launches) + self._granted >= self._settings.starts_per_cpu * self.cpus:
                 return None
-            crowded = len(self._services.running) > self._settings.commands_per_cpu * machine.cpus
+            crowded = len(self._services.running) > self._settings.commands_per_cpu * self.cpus
             if (
                 crowded
                 and not exclusive

@@ -52,6 +52,9 @@ class Pools:
     def shapes(self) -> int:
         return sum(bool(pool.launches) for pool in self._pools.values())
 
+    def images(self) -> set[str]:
+        return {shape.root.image for shape in self._pools if shape.root.image}
+
     def ready(self) -> int:
         return sum(launch.done() for pool in self._pools.values() for launch in pool.launches)
 

@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from rollbox.machine.vendors import VARIABLES
 from rollbox.spec import Device, Mount, Network, Placement, Policy
 
 
@@ -41,7 +40,13 @@ class SandboxRequest(Struct, frozen=True, kw_only=True):
     @property
     def wants_devices(self) -> bool:
         asked = self.gpus or self.gpu_memory or self.neuron_devices or self.neuron_cores
-        return bool(asked or (self.env and not VARIABLES.isdisjoint(self.env)))
+        if asked or not self.env:
+            return bool(asked)
+        from rollbox.machine.vendors import (
+            VARIABLES,
+        )  # Late, since a served host's client imports this module.
+
+        return not VARIABLES.isdisjoint(self.env)
 
 
 class ForkRequest(Struct, frozen=True, kw_only=True):

@@ -13,6 +13,8 @@ _POLL_SECONDS = 0.002
 _PATIENCE_SECONDS = 30.0
 # An engine takes a CPU again before another can poll for it. So after each slice it leaves the CPU free a while.
 _SLICE_SECONDS, _OFFER_SECONDS = 0.05, 0.005
+# On a large machine most CPUs are another engine's, and trying each at every poll would take all of this one's time.
+_TRIES_PER_POLL = 16
 # The byte on which every engine that is polling holds a shared lock.
 _POLLING = 1 << 20
 _FLOCK = struct.Struct("hhqqi4x")
@@ -31,7 +33,8 @@ class Turns:
         self._timer: asyncio.TimerHandle | None = None
         self._last_turn = time.monotonic()
         self._slice_ends: dict[int, float] = {}
-        self._offer_ends: dict[int, float] = {}
+        self._left_until: dict[int, float] = {}
+        """CPUs that are on offer to other engines, or that one of them had at the last try."""
         self._polling = False
 
     def _lock(self, cpu: int, kind: int) -> bool:
@@ -55,10 +58,11 @@ class Turns:
         impatient = now - self._last_turn > _PATIENCE_SECONDS and not self._held
         got: list[int] = []
         for cpu in cpus:
-            if cpu in self._held or now < self._offer_ends.get(cpu, 0):
+            if cpu in self._held or now < self._left_until.get(cpu, 0):
                 continue
             if not self._lock(cpu, fcntl.F_WRLCK) and not impatient:
                 self._slice_ends[cpu] = now + _SLICE_SECONDS
+                self._left_until[cpu] = now + (len(cpus) - 1) // _TRIES_PER_POLL * _POLL_SECONDS
             else:
                 got.append(cpu)
                 if len(got) == count:
@@ -99,19 +103,21 @@ class Turns:
             if now > self._slice_ends.get(cpu, 0):
                 self._slice_ends[cpu] = now + _SLICE_SECONDS
                 if self._others_poll():
-                    self._offer_ends[cpu] = now + _OFFER_SECONDS
+                    self._left_until[cpu] = now + _OFFER_SECONDS
         self._serve()
 
     def _serve(self) -> None:
         # Waiters may want different nodes, so one that cannot go does not stop the next few.
         skipped: list[_Waiter] = []
+        full: Sequence[int] | None = None
         while self._waiting and len(self._held) < self._most and len(skipped) < 8:
             cpus, count, future = entry = self._waiting.popleft()
             if future.done():
                 continue
-            if got := self._try(cpus(), count):
+            if (wanted := cpus()) is not full and (got := self._try(wanted, count)):
                 future.set_result(got)
             else:
+                full = wanted
                 skipped.append(entry)
                 if count > 1:
                     break

@@ -55,6 +55,11 @@ class Store:
         record, _ = self._shelf.look_up(name_or_id)
         return self._shelf.catalog.image(record) if record else None
 
+    def is_removed(self, image_id: str) -> bool:
+        """Whether it has gone, or will with its last hold."""
+        record = self._shelf.catalog.get(image_id)
+        return not record or record.temporary
+
     def images(self) -> list[Image]:
         """All but the temporary ones, most recently used first."""
         found = [

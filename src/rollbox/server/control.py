@@ -8,6 +8,8 @@ from rollbox.server.tokens import Token
 from rollbox.settings import Settings
 
 Role = Literal["client", "server", "control"]
+ENGINE_FILES = (".sock", ".log", ".load")
+"""What an engine has in the server's folder, after its name."""
 
 
 class Start(Struct, frozen=True):
@@ -17,6 +19,7 @@ class Start(Struct, frozen=True):
     settings: Settings
     state: str
     folder: str
+    slot: int = 0
 
 
 class Admission(Struct, frozen=True):
@@ -50,9 +53,11 @@ class Orders(Struct, frozen=True):
     retired: bool = False
     draining: bool = False
     older: list[str] = []
-    """The engines that still have sandboxes from before an upgrade."""
+    """The other engines: its siblings, and those that still have sandboxes from before an upgrade."""
     elsewhere: dict[str, Load] = {}
-    """What those count against each tenant's quota."""
+    """What those count against each tenant's quota, but for its siblings, which tell it themselves."""
+    siblings: list[str] = []
+    """The others that take new work."""
 
 
 class Report(Struct, frozen=True):

@@ -1,21 +1,26 @@
-"""The server's hold on its engine processes: the newest, and those that still have sandboxes from before it."""
+"""The server's hold on its engine processes: one for each slot, and those with sandboxes from before an upgrade."""
 
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
+import re
 import shutil
 import socket
 import subprocess
 from collections import defaultdict
 from typing import Any, Protocol
 
+from msgspec import structs
+
 from rollbox.client.served.driver import ServedDriver
 from rollbox.client.served.link import Link
-from rollbox.client.served.protocol import Channel, Moved, encode
+from rollbox.client.served.protocol import SLOT, Channel, Moved, encode
 from rollbox.errors import Fault, RollboxError
+from rollbox.machine.spread import engine_count
 from rollbox.server import launch, logs
-from rollbox.server.control import Admission, Load, Orders, Report, Role
+from rollbox.server.control import ENGINE_FILES, Admission, Load, Orders, Report, Role
 from rollbox.server.logs import log
 from rollbox.server.state import State
 from rollbox.server.tokens import DEFAULT, Keyring, Token
@@ -66,11 +71,13 @@ class Engines:
 
     def __init__(self, settings: Settings, state: State, keyring: Keyring) -> None:
         self.draining = False
-        self._settings = settings
+        self._settings = settings = structs.replace(settings, engines=engine_count(settings))
         self._state = state
         self._keyring = keyring
         self._members: dict[str, _Member] = {}
-        self._newest: _Member | None = None
+        self._current: dict[int, _Member] = {}
+        """Those that take new work, by slot. Each has had its orders."""
+        self._turns = itertools.count()
         self._children: list[subprocess.Popen[bytes]] = []
         self._fingerprint = launch.fingerprint(settings)
         self._syncing = asyncio.Lock()
@@ -79,7 +86,7 @@ class Engines:
 
     @property
     def ready(self) -> bool:
-        return self._newest is not None
+        return len(self._current) == self._settings.engines
 
     @property
     def sandboxes(self) -> int:
@@ -88,32 +95,44 @@ class Engines:
 
     async def open(self) -> None:
         files = os.listdir(self._state.path)
-        for name in sorted({file.rpartition(".")[0] for file in files if file.endswith((".sock", ".log"))}):
+        for name in sorted({file.rpartition(".")[0] for file in files if file.endswith(ENGINE_FILES)}):
             try:
                 await self._join(name, None)
             except (OSError, RollboxError):
                 self._sweep(name)
-        same = (each for name, each in self._members.items() if name.startswith(self._fingerprint))
-        await self._promote(next(same, None))
+        await self._fill()
         self._watching = asyncio.create_task(self._watch())
 
-    async def _promote(self, member: _Member | None) -> None:
-        if not member:
-            name = f"{self._fingerprint}-{os.urandom(4).hex()}"
-            try:
-                process = await asyncio.to_thread(launch.launch, self._settings, self._state.path, name)
-                self._children.append(process)
-                member = await self._join(name, process)
-            except (OSError, RollboxError) as error:
-                self._sweep(name)
-                raise (
-                    Fault(f"the engine process did not start: {error}")
-                    if isinstance(error, OSError)
-                    else error
-                ) from None
-            log("engine started", engine=name, pid=process.pid)
-        await self._sync(member)
-        self._newest = member if member.name in self._members else None
+    def _in_slots(self) -> dict[int, _Member]:
+        ours = (name.split("-") for name in self._members if name.startswith(self._fingerprint))
+        return {int(parts[1]): self._members["-".join(parts)] for parts in ours}
+
+    async def _fill(self) -> None:
+        """Starts an engine for each slot that has none, and gives all their orders."""
+        empty = sorted(set(range(self._settings.engines)) - self._in_slots().keys())
+        try:
+            # The first by itself, since it may have to make room among the cgroups.
+            for slots in (empty[:1], empty[1:]):
+                for error in await asyncio.gather(*map(self._start, slots), return_exceptions=True):
+                    if error:
+                        raise error
+        except RollboxError:
+            await self.sync()
+            raise
+        await self.sync()
+
+    async def _start(self, slot: int) -> None:
+        name = f"{self._fingerprint}-{slot}-{os.urandom(4).hex()}"
+        try:
+            process = await asyncio.to_thread(launch.launch, self._settings, self._state.path, name, slot)
+            self._children.append(process)
+            await self._join(name, process)
+        except (OSError, RollboxError) as error:
+            self._sweep(name)
+            raise (
+                Fault(f"the engine process did not start: {error}") if isinstance(error, OSError) else error
+            ) from None
+        log("engine started", engine=name, pid=process.pid)
 
     async def _join(self, name: str, process: "subprocess.Popen[bytes] | None") -> _Member:
         door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -146,8 +165,8 @@ class Engines:
 
     def _lose(self, member: _Member) -> None:
         self._let_go(member)
-        if member is self._newest:
-            self._newest = None
+        if member in self._current.values():
+            self._current = {slot: each for slot, each in self._current.items() if each is not member}
             cause = launch.last_words(f"{self._state.path}/{member.name}.log")
             log("engine lost", "error", engine=member.name, cause=cause)
         else:
@@ -161,7 +180,7 @@ class Engines:
         member.door.close()
 
     def _sweep(self, name: str) -> None:
-        self._state.remove(f"{name}.sock", f"{name}.log")
+        self._state.remove(*(name + suffix for suffix in ENGINE_FILES))
         shutil.rmtree(launch.folder_of(self._settings, name), ignore_errors=True)
 
     async def _watch(self) -> None:
@@ -172,7 +191,7 @@ class Engines:
             self._children = [child for child in self._children if child.poll() is None]
             self.refresh_tokens()
             try:
-                await (self.sync() if self._newest else self._promote(None))
+                await self._fill()
             except RollboxError as error:
                 log("engine failed", "error", cause=str(error))
 
@@ -184,21 +203,23 @@ class Engines:
         except RollboxError as error:
             log("tokens unchanged", "error", cause=str(error))
 
-    async def sync(self) -> None:
-        if self._newest:
-            await self._sync(self._newest)
+    def _orders(self, member: _Member, current: list[_Member]) -> Orders:
+        others = [each for each in self._members.values() if each is not member]
+        siblings = [each.name for each in others if each in current and member in current]
+        elsewhere = defaultdict[str, Load](Load)
+        for other in filter(lambda each: each.name not in siblings, others):
+            for tenant, load in other.loads.items():
+                elsewhere[tenant].add(load)
+        tokens, names = [*self._keyring.by_name.values()], [each.name for each in others]
+        return Orders(tokens, member not in current, self.draining, names, dict(elsewhere), siblings)
 
-    async def _sync(self, newest: _Member) -> None:
+    async def sync(self) -> None:
         async with self._syncing:
-            older = [each for each in self._members.values() if each is not newest]
-            for member in [*older, newest]:
-                elsewhere = defaultdict[str, Load](Load)
-                for other in filter(lambda each: each is not member, self._members.values()):
-                    for tenant, load in other.loads.items():
-                        elsewhere[tenant].add(load)
-                names = [each.name for each in older if each.name in self._members]
-                tokens = [*self._keyring.by_name.values()]
-                orders = Orders(tokens, member is not newest, self.draining, names, dict(elsewhere))
+            if not (in_slots := self._in_slots()):
+                return
+            current = [*in_slots.values()]
+            for member in sorted(self._members.values(), key=current.__contains__):
+                orders = self._orders(member, current)
                 with contextlib.suppress(RollboxError, TimeoutError):
                     report: Report = await asyncio.wait_for(
                         member.link.call("sync", Report, orders), _ANSWER_SECONDS
@@ -206,6 +227,7 @@ class Engines:
                     member.loads = report.loads
                     for line in report.logs:
                         logs.sink(line)
+            self._current = {slot: each for slot, each in in_slots.items() if each.name in self._members}
 
     async def _of_each(self, method: str, kind: Any, *arguments: object) -> list[Any]:
         answers = []
@@ -226,14 +248,20 @@ class Engines:
         await self.sync()
 
     def member(self, name: str) -> Entrance:
-        """The engine of that name, or with none the newest."""
+        """The engine of that name, or in that slot. With no name, each slot takes its turn."""
         return self._member(name)
 
     def _member(self, name: str) -> _Member:
-        if member := self._members.get(name) if name else self._newest:
-            return member
-        if name:
+        if name in self._members:
+            return self._members[name]
+        if not name:
+            slot = [*self._current, 0][next(self._turns) % (len(self._current) or 1)]
+        elif re.fullmatch(f"{SLOT}[0-9]{{1,4}}", name):
+            slot = int(name.removeprefix(SLOT)) % self._settings.engines
+        else:
             raise Moved("the sandbox was lost: the host's engine process has ended")
+        if slot in self._current:
+            return self._current[slot]
         raise ConnectionError("the host's engine process is starting")
 
     async def dial(self, token: Token, name: str, channel: Channel) -> None:
@@ -248,10 +276,12 @@ class Engines:
             self._watching.cancel()
             await asyncio.wait([self._watching])
         await self.sync()
-        for member in list(self._members.values()):
+        members = list(self._members.values())
+        for member in members:
             await member.link.close()
             if member.name in self._members:
                 self._let_go(member)
+        for member in members:
             if member.process and not member.loads:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(functools.partial(member.process.wait, _EXIT_SECONDS))

@@ -59,11 +59,11 @@ def _copy_package(folder: str) -> list[str]:
     return []
 
 
-def launch(settings: Settings, state: str, name: str) -> "subprocess.Popen[bytes]":
+def launch(settings: Settings, state: str, name: str, slot: int) -> "subprocess.Popen[bytes]":
     """Returns when it listens. It blocks."""
     folder = folder_of(settings, name)
     command = [sys.executable, "-P", "-c", _MAIN, "rollbox-engine", *_copy_package(folder)]
-    start = encode(Start(name, engine_settings(settings), state, folder))
+    start = encode(Start(name, engine_settings(settings), state, folder, slot))
     # In a scope of its own it is beyond the reach of the service's restart.
     scope = cgroup_parent.scope_command(f"rollbox-engine-{name}")
     for prefix in [scope] * bool(scope) + [[]]:

@@ -1,11 +1,13 @@
-"""The `Driver` for a served host. After an upgrade the host has several engine processes, and a link to each."""
+"""The `Driver` for a served host. It has a link to each of the host's engine processes that it has needed."""
 
 import asyncio
 import builtins
 import contextlib
 import contextvars
+import functools
 import os
 import weakref
+import zlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,9 +16,9 @@ from msgspec import Struct, structs
 from rollbox.client.served.images import ServedImages
 from rollbox.client.served.job import ServedJob
 from rollbox.client.served.link import Dial, Link
-from rollbox.client.served.protocol import Details, Moved, status_of
+from rollbox.client.served.protocol import SLOT, Details, Moved, id_prefix, status_of
 from rollbox.engine.requests import ForkRequest, JobRequest, SandboxRequest
-from rollbox.errors import Fault, SandboxClosed, Unsupported
+from rollbox.errors import Fault, InvalidInput, SandboxClosed, Unsupported
 from rollbox.guest.job import Ending, Job
 from rollbox.images.image import Image, ImageConfig
 from rollbox.spec import HostInfo, Network, Status, Usage
@@ -103,6 +105,8 @@ class ServedDriver:
         self._patience = patience
         self._links: dict[str, Link] = {}
         self._newest: Link | None = None
+        self._slots: dict[str, Link] = {}
+        self._turn = 0
         self._opening = asyncio.Lock()
         self._handles: weakref.WeakValueDictionary[str, ServedHandle] = weakref.WeakValueDictionary()
         self._closed = False
@@ -123,7 +127,7 @@ class ServedDriver:
         async with self._opening:
             if self._closed:
                 raise SandboxClosed("the host is closed")
-            if link := self._links.get(engine) if engine else self._newest:
+            if link := self._links.get(engine) or self._slots.get(engine) if engine else self._newest:
                 return link
             patient &= asyncio.get_running_loop().time() - asked < self._patience
             link = await Link(self._dial, self._patience, engine).open(patient)
@@ -131,24 +135,38 @@ class ServedDriver:
             if self._closed or link.engine in self._links:
                 await link.close()
             link = self._links.setdefault(link.engine, link)
-            self._newest = self._newest if engine else link
+            if not engine:
+                self._newest, self._turn = link, link.welcome.slot
+            if not engine or engine.startswith(SLOT):
+                self._slots[engine or f"{SLOT}{link.welcome.slot}"] = link
             return link
 
-    async def on_newest(self, work: Callable[[Link], Awaitable[T]]) -> T:
+    async def on_newest(self, work: Callable[[Link], Awaitable[T]], slot: int | None = None) -> T:
+        """On an engine that takes new work: if there are several, the one in that slot."""
         for _ in range(_MOST_MOVES):
-            link = self._newest or await self._link()
+            link = newest = self._newest or await self._link()
             try:
+                if slot is not None and newest.welcome.slots > 1:
+                    name = f"{SLOT}{slot % newest.welcome.slots}"
+                    link = self._slots.get(name) or await self._link(name)
                 return await work(link)
             except (Moved, SandboxClosed) as error:
                 if not (link.ended or isinstance(error, Moved)):
                     raise
-                if self._newest is link:
+                self._slots = {name: each for name, each in self._slots.items() if each is not link}
+                if self._newest is newest:
                     self._newest = None
         raise Fault("the served host keeps replacing its engine process")
 
-    async def _on_older(self, method: str, *arguments: object) -> builtins.list[ServedHandle]:
+    async def _count_slots(self) -> int:
+        return (self._newest or await self._link()).welcome.slots
+
+    async def _on_older(
+        self, method: str, *arguments: object, slot: int | None = None
+    ) -> builtins.list[ServedHandle]:
+        """On every engine but the one that `on_newest` takes."""
         found: builtins.list[ServedHandle] = []
-        for engine in await self.on_newest(lambda link: link.call("older", list[str])):
+        for engine in await self.on_newest(lambda link: link.call("older", list[str]), slot):
             with contextlib.suppress(Moved, SandboxClosed):  # It has just ended.
                 found += await self._look(await self._link(engine), method, *arguments)
         return found
@@ -170,33 +188,61 @@ class ServedDriver:
         made = await link.call(method, list[Details], *arguments, key, undo=None if key else close)
         return [self._handle(link, each) for each in made]
 
+    def _slot_for(self, request: SandboxRequest, key: str) -> int:
+        if request.reserve or request.wants_devices:
+            return 0  # In one queue, a large request is not overtaken by small ones.
+        if key:
+            return zlib.crc32(key.encode(errors="replace"))
+        self._turn += 1
+        return self._turn - 1
+
     async def create(self, request: SandboxRequest) -> ServedHandle:
-        if (key := _naming.get().key) and (earlier := await self._on_older("made", key)):
+        slot = self._slot_for(request, key := _naming.get().key)
+        if key and (earlier := await self._on_older("made", key, slot=slot)):
             return earlier[0]
-        return (await self.on_newest(lambda link: self.make(link, "create", known_to(request, link))))[0]
+        return (await self.on_newest(lambda link: self.make(link, "create", known_to(request, link)), slot))[
+            0
+        ]
 
     async def prewarm(self, request: SandboxRequest, count: int) -> int:
-        ready: int = await self.on_newest(
-            lambda link: link.call("prewarm", int, known_to(request, link), count)
-        )
+        """Each engine keeps its share, beginning with the one that the next sandbox will come from."""
+        slots, first, ready = await self._count_slots(), self._turn, 0
+
+        def keep(share: int, link: Link) -> Awaitable[int]:
+            return link.call("prewarm", int, known_to(request, link), share)
+
+        # The smaller shares first, so that the sum stays within a quota while they change places.
+        for index in reversed(range(slots)):
+            share = len(range(index, count, slots))
+            try:
+                ready += await self.on_newest(functools.partial(keep, share), first + index)
+            except InvalidInput:
+                for done in range(index + 1, slots):
+                    await self.on_newest(functools.partial(keep, 0), first + done)
+                raise
         return ready
 
     async def find(self, sandbox_id: str) -> ServedHandle:
-        found = await self.on_newest(lambda link: self._look(link, "find", sandbox_id))
-        if not (found := found or await self._on_older("find", sandbox_id)):
+        slots = range(await self._count_slots())
+        slot = next((slot for slot in slots if sandbox_id.startswith(id_prefix(slot))), 0)
+        found = await self.on_newest(lambda link: self._look(link, "find", sandbox_id), slot)
+        if not (found := found or await self._on_older("find", sandbox_id, slot=slot)):
             raise SandboxClosed(f"this host has no live sandbox {sandbox_id!r}")
         return found[0]
 
     async def list(self, labels: Mapping[str, str]) -> builtins.list[ServedHandle]:
-        older = await self._on_older("matching", labels)
-        newest = await self.on_newest(lambda link: self._look(link, "matching", labels))
+        older = await self._on_older("matching", labels, slot=0)
+        newest = await self.on_newest(lambda link: self._look(link, "matching", labels), 0)
         return [*dict.fromkeys(older + newest)]
 
     async def info(self, devices: bool = True) -> HostInfo:
         def ask(link: Link) -> Awaitable[Any]:
             return link.call("full_info" if devices and "gpus" in link.welcome.options else "info", HostInfo)
 
-        info: HostInfo = await self.on_newest(ask)
+        info: HostInfo = await self.on_newest(ask, 0)
+        for slot in range(1, await self._count_slots()):
+            more: HostInfo = await self.on_newest(lambda link: link.call("info", HostInfo), slot)
+            info = structs.replace(info, pooled=info.pooled + more.pooled, queued=info.queued + more.queued)
         return info
 
     async def close(self) -> None:

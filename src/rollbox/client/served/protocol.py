@@ -25,6 +25,7 @@ from rollbox.spec import KIB, MIB, Status
 PATH = "/v1/session"
 UPGRADE = "rollbox/1"
 MAX_FRAME = 32 * MIB
+SLOT = "slot-"
 
 HELLO, WELCOME, CALL, REPLY, FAILURE, CANCEL, ACK, PROGRESS, WARNING, BYE = range(10)
 _HEADER = struct.Struct("<IIQ")
@@ -55,6 +56,9 @@ class Welcome(Struct, frozen=True):
     options: frozenset[str]
     """The fields of a `SandboxRequest` that this engine knows."""
     clustered: bool = False
+    slots: int = 1
+    """How many engines take new work. The name `SLOT` + N reaches the one that has slot N now."""
+    slot: int = 0
 
 
 class Failure(Struct, frozen=True):
@@ -86,6 +90,11 @@ class CommandInfo(Struct, frozen=True):
     id: str
     pid: int | None
     running: bool
+
+
+def id_prefix(slot: int) -> str:
+    """Where a host has several engines, how a sandbox's id begins."""
+    return f"{slot:02x}"
 
 
 def status_of(ending: Ending) -> Status:

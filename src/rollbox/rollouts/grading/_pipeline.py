@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ from rollbox.spec import parse_size
 
 if TYPE_CHECKING:
     from rollbox.client.aio import Host
+    from rollbox.rollouts.grading._workers import Worker
 
 DEFAULT_TIMEOUT = 3.0
 DEFAULT_MEMORY = "512MiB"
@@ -45,6 +47,7 @@ class Options(Struct, frozen=True):
 
 Job = tuple[Sample | Verdict, Callable[[Verdict], None]]
 """A sample, or its verdict where that is known already, and what to call with the verdict."""
+_Grader = Callable[[Sample], Awaitable[Verdict]]
 
 
 async def grade_in_order(
@@ -53,16 +56,34 @@ async def grade_in_order(
     options: Options,
     on_finish: Callable[[], object] | None = None,
     window: int = _WINDOW,
+    processes: Callable[[int], int] = lambda cpus: 1,
 ) -> None:
-    """Each job's callback is called in input order, and `on_finish` as soon as any job ends."""
+    """Each job's callback is called in input order, and `on_finish` as soon as any job ends.
+
+    Where `processes` gives more than one for the host's CPUs, each makes its own `connect()` and does the grading.
+    """
     cpus = (await host.info(devices=False)).cpus
+    # The engine runs one sample per CPU. The spare lanes make and close sandboxes meanwhile.
+    lanes = cpus + max(2, cpus // 2)
+    if (count := processes(cpus)) == 1:
+        return await _run_lanes([partial(grade_one, host, options)] * lanes, jobs, on_finish, window)
+    from rollbox.rollouts.grading._workers import Worker
+
+    workers = [Worker(options) for _ in range(count)]
+    # Lanes take their first jobs in this order, so a few samples start few processes.
+    graders = [partial(_grade_by, workers[lane * count // lanes]) for lane in range(lanes)]
+    try:
+        await _run_lanes(graders, jobs, on_finish, window)
+    finally:
+        await asyncio.gather(*(worker.close() for worker in workers))
+
+
+async def _run_lanes(
+    graders: Iterable[_Grader], jobs: Iterable[Job], on_finish: Callable[[], object] | None, window: int
+) -> None:
     order = _Order(window)
     numbered = enumerate(jobs)
-    # The engine runs one sample per CPU. The spare lanes make and close sandboxes meanwhile.
-    lanes = [
-        asyncio.create_task(_lane(host, numbered, order, options, on_finish))
-        for _ in range(cpus + max(2, cpus // 2))
-    ]
+    lanes = [asyncio.create_task(_lane(grade, numbered, order, on_finish)) for grade in graders]
     try:
         await asyncio.wait(lanes, return_when=asyncio.FIRST_EXCEPTION)
     finally:
@@ -98,23 +119,29 @@ class _Order:
 
 
 async def _lane(
-    host: "Host",
-    jobs: Iterator[tuple[int, Job]],
-    order: _Order,
-    options: Options,
-    on_finish: Callable[[], object] | None,
+    grade: _Grader, jobs: Iterator[tuple[int, Job]], order: _Order, on_finish: Callable[[], object] | None
 ) -> None:
     for index, (item, deliver) in jobs:
         if index % 256 == 255:
             # A long run of jobs that need no sandbox would otherwise shut out signals and other lanes.
             await asyncio.sleep(0)
-        order.put(index, await _grade(host, item, options) if isinstance(item, Sample) else item, deliver)
+        order.put(index, await grade(item) if isinstance(item, Sample) else item, deliver)
         if on_finish:
             on_finish()
         await order.room()
 
 
-async def _grade(host: "Host", sample: Sample, options: Options) -> Verdict:
+async def _grade_by(worker: "Worker", sample: Sample) -> Verdict:
+    for pause in (0, *_FAULT_PAUSES):
+        await asyncio.sleep(pause)
+        try:
+            return await worker.grade(sample)
+        except Fault as error:
+            cause = str(error)
+    return verdict(sample.task_id, "error", cause)
+
+
+async def grade_one(host: "Host", options: Options, sample: Sample) -> Verdict:
     program = program_for(sample.problem, sample.text)
     if program is None:
         return verdict(sample.task_id, "failed", "the reply has no Python code")

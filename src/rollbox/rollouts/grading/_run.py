@@ -6,13 +6,16 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rollbox.client.cluster import is_cluster
 from rollbox.errors import InvalidInput
+from rollbox.machine.spread import engine_count, engines_for
 from rollbox.rollouts.grading._pipeline import Job, Options, grade_in_order
 from rollbox.rollouts.grading._problems import ProblemSet, problems_path
 from rollbox.rollouts.grading._results import ResultsFile, checksum
 from rollbox.rollouts.grading._samples import BadSample, read_samples
 from rollbox.rollouts.grading._summary import Summary
 from rollbox.rollouts.grading._verdict import Verdict, verdict
+from rollbox.settings import load_settings
 
 if TYPE_CHECKING:
     from rollbox.client.aio import Host
@@ -22,6 +25,16 @@ def check_not_an_input(out: str, samples: str, problems: str) -> None:
     for role, path in (("samples", samples), ("problems", problems_path(problems))):
         if os.path.isfile(out) and os.path.isfile(path) and os.path.samefile(out, path):
             raise InvalidInput(f"--out {out} is the file of {role}: give the results a file of their own")
+
+
+def _processes(cpus: int) -> int:
+    """A cluster is left to one: each process would be a Ray driver of its own."""
+    url, settings = os.environ.get("ROLLBOX_URL"), load_settings()
+    if is_cluster(url):
+        return 1
+    if url:
+        return settings.engines or min(engines_for(cpus), os.cpu_count() or 1)
+    return engine_count(settings)
 
 
 class Run:
@@ -49,7 +62,8 @@ class Run:
             self._earlier = results.resume(again) if resume else iter(())
 
     async def grade(self, host: "Host", options: Options, on_finish: Callable[[], object] | None) -> None:
-        await grade_in_order(host, self._jobs(), options, on_finish)
+        """`host` is what a plain `connect()` gives."""
+        await grade_in_order(host, self._jobs(), options, on_finish, processes=_processes)
 
     def _jobs(self) -> Iterator[Job]:
         for sample in self._samples():

@@ -118,8 +118,11 @@ class SandboxCalls:
         await self._hub.check_open()
         self._hub.check_newest()
         checked, count = policy.sandbox(self.token, request), arguments.whole(count, "count", 0, 1_000_000)
-        check = functools.partial(policy.check_pools, self.token)
-        return await self._hub.engine.prewarm(await self._resolved(checked), count, check)
+        check = functools.partial(self._tenant.book_pools, token=self.token)
+        try:
+            return await self._hub.engine.prewarm(await self._resolved(checked), count, check)
+        finally:
+            self._tenant.book_pools(self._hub.engine.launcher.pools.pinned_by(self.token.name))
 
     async def older(self) -> list[str]:
         self._hub.check_newest()
@@ -149,7 +152,8 @@ class SandboxCalls:
     async def _info(self, devices: bool) -> HostInfo:
         self._hub.check_newest()
         info = await self._hub.engine.info(devices)
-        return structs.replace(info, sandboxes=len(self._tenant.boxes) + self._tenant.elsewhere.sandboxes)
+        elsewhere = self._tenant.held().sandboxes - self._tenant.load.sandboxes
+        return structs.replace(info, sandboxes=len(self._tenant.boxes) + elsewhere)
 
     async def usage(self, sandbox: str) -> Usage:
         return await self._tenant.box(sandbox).instance.usage()

@@ -1,13 +1,15 @@
 """What the sessions of an engine process share."""
 
 import asyncio
+import contextlib
 from collections import deque
 
-from rollbox.client.served.protocol import Moved
+from rollbox.client.served.protocol import Moved, id_prefix
 from rollbox.engine.engine import Engine
-from rollbox.errors import Busy, SandboxClosed
+from rollbox.errors import Busy, RollboxError, SandboxClosed
 from rollbox.server.control import Orders
 from rollbox.server.engine.sandboxes import Box, Tenants
+from rollbox.server.engine.tally import Tally
 from rollbox.server.logs import log
 from rollbox.settings import Settings
 
@@ -17,6 +19,7 @@ _PATIENCE_WITHOUT_SERVER = 10
 
 class Hub:
     clustered = False
+    slots, slot = 1, 0
 
     def __init__(self, name: str, engine: Engine, settings: Settings, folder: str) -> None:
         self.name = name
@@ -31,6 +34,25 @@ class Hub:
         self.warnings: list[str] = []
         self.orphans: dict[Box, float] = {}
         """Sandboxes with no lease and no holder, and how many seconds each has left."""
+
+    def take_slot(self, slot: int, slots: int, state: str) -> None:
+        """Makes it one of several engines that serve a host together."""
+        self.slot, self.slots, self.tenants.tally = slot, slots, Tally(state, self.name)
+        self.engine.id_prefix = id_prefix(slot)
+        self.engine.launcher.cpus /= slots
+
+    def follow_siblings(self) -> None:
+        """Ends its pools of an image that another has removed, and tells the others what it still keeps ready."""
+        self.tenants.tally.follow(self.orders.siblings)
+        if not self.orders.siblings:
+            return
+        pools = self.engine.launcher.pools
+        for image in pools.images():
+            with contextlib.suppress(RollboxError, OSError):
+                if self.engine.catalog.store.is_removed(image):
+                    pools.forget_image(image)
+        for name, tenant in self.tenants.items():
+            tenant.book_pools(pools.pinned_by(name))
 
     @property
     def pace(self) -> float:

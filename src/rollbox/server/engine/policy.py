@@ -1,6 +1,5 @@
 """What a token may ask for. A served caller may not be our client, so its requests are checked again here."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from msgspec import structs
@@ -12,7 +11,6 @@ from rollbox.engine.requests import ForkRequest, JobRequest, SandboxRequest
 from rollbox.errors import Busy, InvalidInput
 from rollbox.guest import wire
 from rollbox.images.reference import normal_registry
-from rollbox.isolation.backend import Shape
 from rollbox.machine.vendors import VARIABLES
 from rollbox.server.control import Load
 from rollbox.server.tokens import Token, within
@@ -103,6 +101,10 @@ def load_of(token: Token, request: SandboxRequest, cpus: float, memory: int) -> 
     return Load(1, cpus, memory, gpus, request.gpu_memory or 0, neuron)
 
 
+def has_quota(token: Token) -> bool:
+    return any(getattr(token, name) is not None for name in Load.__struct_fields__)
+
+
 def check_quota(token: Token, held: Load, wanted: Load) -> None:
     for name, show in (
         ("sandboxes", "{} sandboxes".format),
@@ -121,10 +123,7 @@ def check_quota(token: Token, held: Load, wanted: Load) -> None:
         raise Busy(f"{quota}, with {show(has)} in use. Close a sandbox, or retry later")
 
 
-def check_pools(token: Token, pinned: Mapping[Shape, int]) -> None:
-    wanted = Load()
-    for shape, count in pinned.items():
-        wanted.add(Load(1, shape.cpus, shape.memory), count)
+def check_pools(token: Token, wanted: Load) -> None:
     try:
         check_quota(token, Load(), wanted)
     except InvalidInput as error:

@@ -19,7 +19,7 @@ from rollbox.client.served.protocol import Body, Channel, Hello, decode, encode,
 from rollbox.engine.engine import Engine
 from rollbox.errors import Fault, RollboxError, Unsupported, WeakerIsolation
 from rollbox.server import logs
-from rollbox.server.control import Admission, Load, Orders, Report, Start
+from rollbox.server.control import ENGINE_FILES, Admission, Load, Orders, Report, Start
 from rollbox.server.engine.calls import Calls
 from rollbox.server.engine.hub import Hub
 from rollbox.server.engine.session import Session
@@ -144,6 +144,7 @@ class Process:
         hub.orders = orders
         if self._servers:
             hub.served.set()
+        hub.follow_siblings()
         for name in {*hub.tenants, *orders.elsewhere}:
             hub.tenants[name].elsewhere = orders.elsewhere.get(name, Load())
         if orders.tokens == before.tokens:
@@ -221,6 +222,8 @@ async def _live(start: Start, stack: contextlib.ExitStack) -> None:
         return
     try:
         hub = Hub(start.name, engine, start.settings, f"{start.folder}/uploads")
+        if start.settings.engines > 1:
+            hub.take_slot(start.slot, start.settings.engines, start.state)
         keep_warnings(hub)
         stack.callback(os.close, state := os.open(start.state, os.O_PATH))
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -243,8 +246,8 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         uvloop.run(_live(start, stack))
     shutil.rmtree(start.folder, ignore_errors=True)
-    for suffix in ("sock", "log"):
+    for suffix in ENGINE_FILES:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{start.state}/{start.name}.{suffix}")
+            os.unlink(f"{start.state}/{start.name}{suffix}")
     with contextlib.suppress(OSError):  # A server or another engine still has files there.
         os.rmdir(start.state)

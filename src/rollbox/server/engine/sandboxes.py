@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import time
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from msgspec import Struct, structs
 
@@ -13,9 +13,11 @@ from rollbox.engine.instance import Instance
 from rollbox.engine.requests import JobRequest
 from rollbox.errors import Busy, Fault, InvalidInput, SandboxClosed
 from rollbox.guest import wire
+from rollbox.isolation.backend import Shape
 from rollbox.server.control import Load
 from rollbox.server.engine import policy
 from rollbox.server.engine.runs import Run
+from rollbox.server.engine.tally import Tally
 from rollbox.server.logs import log
 from rollbox.server.tokens import Token
 from rollbox.spec import KIB, MIB
@@ -103,7 +105,9 @@ class _Making(Struct):
 
 
 class Tenant:
-    def __init__(self) -> None:
+    def __init__(self, name: str, tally: Tally) -> None:
+        self._name = name
+        self._tally = tally
         self.boxes: dict[str, Box] = {}
         self.load = Load()
         self.elsewhere = Load()
@@ -120,6 +124,28 @@ class Tenant:
             raise error_of(self._gone[sandbox_id])
         raise SandboxClosed(f"this host has no live sandbox {sandbox_id!r:.80}")
 
+    def held(self) -> Load:
+        """On the whole host."""
+        held = self._tally.of_others(self._name)
+        held.add(self.load)
+        held.add(self.elsewhere)
+        return held
+
+    def _publish(self) -> None:
+        self._tally.publish({self._name: self.load})
+
+    def book_pools(self, pinned: Mapping[Shape, int], token: Token | None = None) -> None:
+        """What it keeps ready here. With a token, that and the other engines' must be within its quota."""
+        account, load = f"pools of {self._name}", Load()
+        for shape, count in pinned.items():
+            load.add(Load(1, shape.cpus, shape.memory), count)
+        with self._tally.locked():
+            if token:
+                wanted = self._tally.of_others(account)
+                wanted.add(load)
+                policy.check_pools(token, wanted)
+            self._tally.publish({account: load})
+
     async def make(
         self,
         token: Token,
@@ -128,20 +154,23 @@ class Tenant:
         create: Callable[[], Awaitable[Sequence[Instance]]],
         image: str,
     ) -> list[Box]:
-        held, wanted = structs.replace(self.load), Load()
-        held.add(self.elsewhere)
+        wanted = Load()
         wanted.add(each, count)
-        policy.check_quota(token, held, wanted)
-        self.load.add(wanted)
+        with self._tally.locked():
+            if policy.has_quota(token):
+                policy.check_quota(token, self.held(), wanted)
+            self.load.add(wanted)
+            self._publish()
         try:
             boxes = [Box(instance, self, image) for instance in await create()]
+            for box in boxes:
+                self.boxes[box.info.id] = box
+                self.load.add(box.load)
+                box.instance.cell.death.add_done_callback(functools.partial(self._bury, box))
+            return boxes
         finally:
             self.load.add(wanted, -1)
-        for box in boxes:
-            self.boxes[box.info.id] = box
-            self.load.add(box.load)
-            box.instance.cell.death.add_done_callback(functools.partial(self._bury, box))
-        return boxes
+            self._publish()
 
     async def once(
         self, key: str, digest: bytes, make: Callable[[], Awaitable[list[Details]]]
@@ -181,6 +210,7 @@ class Tenant:
                 tenant=box.instance.request.tenant,
                 cause=str(error),
             )
+        self._publish()
 
     def keep(self, box: Box, name: str, size: int) -> None:
         self._kept[box, name] = time.monotonic(), size
@@ -201,9 +231,12 @@ class Tenant:
             self.makings.popitem(last=False)
 
 
-class Tenants(defaultdict[str, Tenant]):
+class Tenants(dict[str, Tenant]):
     def __init__(self) -> None:
-        super().__init__(Tenant)
+        self.tally = Tally()
+
+    def __missing__(self, name: str) -> Tenant:
+        return self.setdefault(name, Tenant(name, self.tally))
 
     def boxes(self) -> list[Box]:
         return [box for tenant in self.values() for box in tenant.boxes.values()]

@@ -56,7 +56,8 @@ class Session:
         for number in self._answers.keys() - set(hello.waiting or ()):
             self._release(number)
         options = frozenset(SandboxRequest.__struct_fields__)
-        welcome = Welcome(self._hub.name, resumed, options, self._hub.clustered)
+        hub = self._hub
+        welcome = Welcome(hub.name, resumed, options, hub.clustered, hub.slots, hub.slot)
         channel.send(frame(protocol.WELCOME, 0, encode(welcome)))
 
     def _detach(self, channel: Channel) -> None:

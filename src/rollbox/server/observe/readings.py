@@ -15,7 +15,7 @@ def _add(histograms: Sequence[Histogram]) -> Histogram:
 
 
 def combine(engines: Sequence[Figures]) -> Figures:
-    """After an upgrade there are two, until the old one's sandboxes have ended."""
+    """A large host has several, and after an upgrade the old ones stay until their sandboxes have ended."""
     if not engines:
         raise Fault("no engine is running")
     counts = [engine.counts for engine in engines]
