@@ -10,6 +10,7 @@ from pathlib import Path
 
 import rollbox
 from benchmarks import (
+    capacity,
     cluster,
     density,
     devices,
@@ -51,6 +52,7 @@ BENCHMARKS = {
         jobs.job_refill,
         jobs.job_upload,
         cluster.cluster,
+        capacity.capacity,
         devices.placement,
         runners.runner_turnaround,
         runners.runner_endurance,
