@@ -59,7 +59,7 @@ def commands(page):
         for line in re.findall(
             r"(?m)^(?:\$ )?(?:sudo )?(?:\w+=\S+ )*rollbox (?!:)(.*)", block.replace("\\\n", " ")
         ):
-            words = shlex.split(line, comments=True)
+            words = [word for word in shlex.split(line, comments=True) if word != "..."]
             yield words[
                 : next((at for at, word in enumerate(words) if word[0] in "|&><" or word == ";"), None)
             ]

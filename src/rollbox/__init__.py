@@ -1,6 +1,7 @@
 """Fresh, isolated sandboxes on your own machines. `rollbox.aio` is the same, awaited.
 
-The names here, in `rollbox.aio` and in `rollbox.ray` are the public surface. Every other module is private.
+The names here, in `rollbox.aio` and `rollbox.ray`, and those that the modules of `rollbox.integrations` export are
+the public surface. Every other module is private.
 """
 
 import importlib
