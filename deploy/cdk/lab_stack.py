@@ -2,10 +2,10 @@
 
 from aws_cdk import (
     Acknowledgment,
-    BootstraplessSynthesizer,
     CfnOutput,
     CfnParameter,
     Fn,
+    LegacyStackSynthesizer,
     RemovalPolicy,
     Stack,
     Tags,
@@ -58,7 +58,8 @@ class LabStack(Stack):
         super().__init__(
             scope,
             name,
-            synthesizer=BootstraplessSynthesizer(),
+            # The only one that needs no bootstrap: BootstraplessSynthesizer still deploys through its roles.
+            synthesizer=LegacyStackSynthesizer(),
             description="A metal host for rollbox's density lab",
         )
         Tags.of(self).add("Project", "rollbox")

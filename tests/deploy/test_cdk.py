@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -134,3 +135,12 @@ def test_the_architecture_follows_the_type():
     kinds = ["a1.metal", "c7gn.metal", "g5g.metal", "g4dn.metal", "m7a.metal-48xl", "i4i.metal"]
     found = [read_options({"instance_type": kind}.get).architecture for kind in kinds]
     assert found == ["arm64"] * 3 + ["x86_64"] * 3
+
+
+@heavy
+@pytest.mark.slow
+def test_deploying_needs_no_role_or_bucket_of_a_bootstrap(assembly):
+    stack = json.loads((assembly / "manifest.json").read_text())["artifacts"]["intel"]
+    assert not [name for name in stack["properties"] if re.search("Role|Asset|Bootstrap", name)]
+    # CloudFormation takes a larger one only from a bucket.
+    assert (assembly / stack["properties"]["templateFile"]).stat().st_size < 50 * 1024
