@@ -1,9 +1,11 @@
+import csv
 import json
 import shutil
 import tomllib
 
 import pytest
 
+from rollbox.lab import results, samples
 from rollbox.settings import load_settings
 from tests.lab.synthetic import KNEE, SERVICE, true_percentile, write_sweep
 from tests.support.browser import open_page
@@ -127,6 +129,7 @@ def test_a_sweep_that_was_killed_while_it_wrote_is_reported(tmp_path, report):
             "line 42: trials.jsonl has no such row",
         ),
         ("samples.csv", lambda text: text.replace(",0.000000,", ",0,nan,", 1), "line 2: queue is 'nan'"),
+        ("samples.csv", lambda text: text.replace(",0.0", ","), "a spreadsheet changed the numbers"),
         (
             "trials.jsonl",
             lambda text: text.replace("\n", "\n{}\n", 1),
@@ -153,6 +156,38 @@ def test_files_that_windows_has_saved_read_the_same(small, report):
     for name in ("samples.csv", "trials.jsonl", "manifest.json"):
         (small / name).write_text((small / name).read_text() + "\n", "utf-8-sig", newline="\r\n")
     assert report(small) == before
+
+
+def save_again(path, delimiter, encoding, key):
+    """As a spreadsheet does: sorted, with its own decimal mark, a column added and an empty row."""
+    header, *rows = csv.reader(path.read_text().splitlines())
+    rows.sort(key=lambda row: [float(row[header.index(name)]) for name in key])
+    if delimiter == ";":
+        rows = [[field.replace(".", ",") for field in row] for row in rows]
+    extra = ["note"] * (delimiter != ",")
+    with open(path, "w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([extra + row for row in (header, *rows)])
+        file.write((delimiter * 16 + "\r\n") * len(extra))
+
+
+@pytest.mark.parametrize("stop_after", [None, 3])
+@pytest.mark.parametrize(
+    "form",
+    [(",", "utf-8", ["trial", "latency"]), (";", "utf-8-sig", ["latency"]), ("\t", "utf-16", ["group"])],
+)
+def test_samples_that_a_spreadsheet_has_saved_read_the_same_and_can_be_added_to(
+    tmp_path, lab, form, stop_after
+):
+    folder = write_sweep(
+        tmp_path / "run", 24, densities=[1, 2], repeats=2, group_size=4, stop_after=stop_after
+    )
+    before, path = lab("report", folder), folder / "samples.csv"
+    save_again(path, *form)
+    assert lab("report", folder) == before
+    edited = path.read_bytes()
+    samples.ready_for_more(folder, results.read_trials(folder, results.read_manifest(folder).plan), 4)
+    assert path.read_text().startswith(results.HEADER + "0,cpu,container,shared,")
+    assert (lab("report", folder), (folder / samples.EDITED).read_bytes()) == (before, edited)
 
 
 @pytest.mark.slow

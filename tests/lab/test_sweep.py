@@ -133,7 +133,7 @@ def test_throttling_is_each_sandboxs_own(host):
 
 
 @pytest.mark.slow
-def test_an_interrupted_sweep_is_reported_and_resumed(lab, tmp_path):
+def test_an_interrupted_sweep_is_reported_and_resumed(lab, tmp_path, monkeypatch):
     out = tmp_path / "out"
     flags = [
         "--out",
@@ -157,6 +157,9 @@ def test_an_interrupted_sweep_is_reported_and_resumed(lab, tmp_path):
     kept = (out / "samples.csv").read_text()
     (out / "samples.csv").write_text(kept + "1,command,cont")
     assert "begun with repeats 3, and not 5" in lab("sweep", *flags, "--resume", "--repeats", "5")[2]
+    with monkeypatch.context() as changed:
+        changed.setenv("ROLLBOX_POOL", "77")
+        assert "begun with the setting pool" in lab("sweep", "--out", out, "--resume")[2]
     assert lab("sweep", "--out", out, "--resume")[0] == 0
     assert (out / "samples.csv").read_text().startswith(kept)
     assert {row["repeat"] for row in rows_of(out)} == {"0", "1", "2"}

@@ -33,6 +33,10 @@ class Timing(Struct, gc=False):
     teardown: float
     status: str
 
+    @property
+    def latency(self) -> float:
+        return self.queue + self.start + self.run + self.teardown
+
 
 class Load:
     """Nothing is measured until every lane has finished a group, and `warmup` has passed."""

@@ -72,11 +72,9 @@ def build(folder: Path, objective: str | None = None, price: float | None = None
         raise InvalidInput(f"the objective is for groups, and {folder} was swept without --group-size")
     grid, trials, price = cells(plan), results.read_trials(folder, plan), price or plan.price
     planned = len(grid) * plan.repeats
-    rows = read_samples(folder / results.SAMPLES, trials, finished=len(trials) == planned)
+    rows = read_samples(folder / results.SAMPLES, trials, plan.group_size, finished=len(trials) == planned)
     runs: dict[Cell, list[tuple[Trial, Rows]]] = {}
     for trial, own in zip(trials, rows, strict=True):
-        if len(own) % plan.group_size:
-            raise InvalidInput(f"{folder / results.TRIALS}, line {trial.trial + 1}: not whole groups")
         if len(own):
             runs.setdefault(trial.cell, []).append((trial, own))
     causes = {trial.cell: trial.misfit for trial in trials if trial.misfit and trial.cell not in runs}

@@ -5,7 +5,6 @@ A trial's rows are on disk before its line is, so a trial counts only if it is w
 
 import csv
 import io
-import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +33,7 @@ COLUMNS = (
     "trial", "workload", "isolation", "policy", "pool", "settings", "density", "repeat",
     "group", "began", *PHASES, "latency", "status",
 )  # fmt: skip
+HEADER = ",".join(COLUMNS) + "\n"
 _MOST_TEXT = 256 * MIB
 
 
@@ -69,6 +69,8 @@ class Trial(Struct, frozen=True, kw_only=True):
     misfit: str | None = None
     rollouts: int = 0
     throughput: float = 0.0
+    total_latency: float | None = None
+    """Of its rows. It shows whether they are still the ones that were measured."""
     causes: dict[str, int] = {}
     readings: Readings = Readings()
 
@@ -105,6 +107,8 @@ def read_trials(folder: Path, plan: Plan) -> list[Trial]:
             raise InvalidInput(
                 f"{path}, line {number}: not the trial that {MANIFEST} plans: is it another sweep's?"
             )
+        if trial.rollouts < 0 or trial.rollouts % plan.group_size:
+            raise InvalidInput(f"{path}, line {number}: not whole groups")
         trials.append(trial)
     return trials
 
@@ -123,21 +127,17 @@ def pretty(value: object) -> bytes:
 
 
 def create(folder: Path, manifest: Manifest) -> None:
-    write_whole(folder / SAMPLES, ",".join(COLUMNS).encode() + b"\n")
+    write_whole(folder / SAMPLES, HEADER.encode())
     write_whole(folder / TRIALS, b"")
     write_whole(folder / MANIFEST, pretty(manifest))
 
 
-def drop_unfinished(folder: Path, trials: Sequence[Trial]) -> None:
-    """Leaves both files ready to be added to. They must have been read without error."""
-    with open(folder / SAMPLES, encoding="utf-8-sig") as file:
-        lines = (line.rstrip("\n") + "\n" for line in file if line.strip())
-        kept = "".join(itertools.islice(lines, 1 + sum(trial.rollouts for trial in trials)))
-    write_whole(folder / SAMPLES, kept.encode())
+def replace(folder: Path, trials: Sequence[Trial], samples: str) -> None:
+    write_whole(folder / SAMPLES, samples.encode())
     write_whole(folder / TRIALS, msgspec.json.Encoder().encode_lines(trials))
 
 
-def append(folder: Path, trial: Trial, timings: Sequence["Timing"]) -> None:
+def rows_of(trial: Trial, timings: Sequence["Timing"]) -> str:
     cell, head = trial.cell, io.StringIO()
     settings = " ".join(f"{name}={msgspec.json.encode(value).decode()}" for name, value in cell.settings)
     csv.writer(head, lineterminator=",").writerow(
@@ -153,12 +153,18 @@ def append(folder: Path, trial: Trial, timings: Sequence["Timing"]) -> None:
         ]
     )
     prefix = head.getvalue()
-    rows = "".join(
+    return "".join(
         f"{prefix}{each.group},{each.began:.6f},{each.queue:.6f},{each.start:.6f},{each.run:.6f},"
-        f"{each.teardown:.6f},{each.queue + each.start + each.run + each.teardown:.6f},{each.status}\n"
+        f"{each.teardown:.6f},{each.latency:.6f},{each.status}\n"
         for each in sorted(timings, key=lambda each: each.group)
     )
-    for name, data in ((SAMPLES, rows.encode()), (TRIALS, msgspec.json.encode(trial) + b"\n")):
+
+
+def append(folder: Path, trial: Trial, timings: Sequence["Timing"]) -> None:
+    line = msgspec.json.encode(
+        msgspec.structs.replace(trial, total_latency=sum(each.latency for each in timings))
+    )
+    for name, data in ((SAMPLES, rows_of(trial, timings).encode()), (TRIALS, line + b"\n")):
         try:
             with open(folder / name, "ab") as file:
                 file.write(data)

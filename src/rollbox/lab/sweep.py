@@ -19,7 +19,7 @@ from rollbox.lab.drive import Load, Timing
 from rollbox.lab.meter import Meter
 from rollbox.lab.plan import Cell, Plan, make_plan, schedule
 from rollbox.lab.results import Machine, Manifest, Trial
-from rollbox.lab.samples import read_samples
+from rollbox.lab.samples import ready_for_more
 from rollbox.lab.target import Target, open_target
 from rollbox.settings import load_settings
 
@@ -120,8 +120,12 @@ def _claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def _manifest(plan: Plan, machine: Machine, busy_before: float | None) -> Manifest:
+def _settings(machine: Machine) -> dict[str, int | float]:
     settings = None if machine.url else load_settings()
+    return {name: getattr(settings, name) for name in _RECORDED_SETTINGS if settings}
+
+
+def _manifest(plan: Plan, machine: Machine, busy_before: float | None) -> Manifest:
     return Manifest(
         version=results.VERSION,
         started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -130,7 +134,7 @@ def _manifest(plan: Plan, machine: Machine, busy_before: float | None) -> Manife
         plan=plan,
         machine=machine,
         busy_before=busy_before,
-        settings={name: getattr(settings, name) for name in _RECORDED_SETTINGS if settings},
+        settings=_settings(machine),
     )
 
 
@@ -145,12 +149,16 @@ def _resume(folder: Path, stored: Manifest, plan: Plan, machine: Machine) -> int
     was, now = _identity(stored.machine), _identity(machine)
     if was != now:
         raise InvalidInput(f"cannot resume {folder}: it was begun on {was}, and this is {now}")
+    for name, value in _settings(machine).items():
+        if (before := stored.settings.get(name, value)) != value:
+            raise InvalidInput(
+                f"cannot resume {folder}: it was begun with the setting {name} {before}, and not {value}"
+            )
     trials = results.read_trials(folder, plan)
-    read_samples(folder / results.SAMPLES, trials, finished=False)
-    results.drop_unfinished(folder, trials)
+    ready_for_more(folder, trials, plan.group_size)
     return len(trials)
 
 
 def _identity(machine: Machine) -> str:
-    kind = "a served host" if machine.url else "an embedded engine"
+    kind = "a served host (--url)" if machine.url else "an embedded engine"
     return f"{kind} with {machine.host.cpus} CPUs of {machine.processor or 'an unknown model'}"
