@@ -9,7 +9,7 @@ from rollbox.lab.drive import Timing
 from rollbox.lab.plan import make_plan, schedule
 from rollbox.spec import GIB, HostInfo
 
-KNEE, SERVICE = 8, 0.01
+KNEE, SERVICE, POOL = 8, 0.01, 2
 HOST = HostInfo("0", "container", "shared", KNEE, KNEE, 1, 16 * GIB, 16 * GIB, 2, 0, 0, 0, (), ())
 
 
@@ -35,6 +35,7 @@ def write_sweep(
             python="3",
             plan=plan,
             machine=machine,
+            settings={"pool": POOL},
         ),
     )
     dice = np.random.default_rng(plan.seed)

@@ -94,6 +94,21 @@ def test_an_open_loop_counts_the_backlog_from_the_intended_start(load):
     assert behind.throughput == pytest.approx(10, rel=0.02)
 
 
+def test_an_open_loop_sees_a_backlog_that_forms_inside_the_host(load):
+    class OneCore(Stage):
+        core = asyncio.Lock()
+
+        async def run(self, box, dice):
+            async with self.core:
+                return await super().run(box, dice)
+
+    assert load(OneCore(), 200, rate=40, seconds=0.5).throughput == pytest.approx(1 / RUN, rel=0.02)
+
+
+def test_waiting_within_a_group_is_no_backlog(load):
+    assert load(Stage(), 1, rate=4, group_size=4, seconds=1).throughput == pytest.approx(4)
+
+
 def test_an_open_loop_is_steady_while_its_measured_rollouts_run(load):
     done = load(stage := Stage(), 50, rate=200, seconds=0.005, warmup=0)
     assert len(done.timings) == 1

@@ -7,7 +7,7 @@ import pytest
 
 from rollbox.lab import results, samples
 from rollbox.settings import load_settings
-from tests.lab.synthetic import KNEE, SERVICE, true_percentile, write_sweep
+from tests.lab.synthetic import KNEE, POOL, SERVICE, true_percentile, write_sweep
 from tests.support.browser import open_page
 from tests.support.timing import eventually
 
@@ -53,12 +53,30 @@ def test_the_known_knee_percentiles_and_cost_are_found(known, report):
 )
 def test_the_highest_density_that_meets_the_objective_is_recommended(known, report, objective, density):
     (advice,) = report(known, "--objective", objective)["recommendations"]
-    assert advice["settings"].get("max_sandboxes") == density
+    assert advice["settings"].get("max_sandboxes") == (density and density + POOL)
 
 
 def test_the_summary_ends_with_settings_that_load(known, lab):
     _, out, _ = lab("report", known, "--objective", "130ms")
-    assert load_settings(tomllib.loads(out[out.index("# rollbox's") :])).max_sandboxes == 16
+    assert load_settings(tomllib.loads(out[out.index("# rollbox's") :])).max_sandboxes == 16 + POOL
+
+
+@pytest.mark.parametrize(
+    ("options", "machines", "most"),
+    [
+        ({"pools": [5]}, 1, 13),
+        ({"policies": ["core"]}, 1, 8),
+        ({"disk": "1GiB"}, 1, 8),
+        ({"vary": {"max_sandboxes": [3]}}, 1, 3),
+        ({}, 4, 2 + POOL),
+    ],
+)
+def test_the_recommended_limit_leaves_each_engine_as_it_was_measured(
+    tmp_path, report, options, machines, most
+):
+    manifest = write_sweep(tmp_path / "run", 10, densities=[8], repeats=1, **options) / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"machines": 1', f'"machines": {machines}'))
+    assert report(manifest.parent)["recommendations"][0]["settings"]["max_sandboxes"] == most
 
 
 def test_quick_failures_count_against_the_objective(tmp_path, report):
@@ -74,6 +92,26 @@ def test_quick_failures_count_against_the_objective(tmp_path, report):
     assert "30 of 1,200 rollouts failed" in found["warnings"][0]
 
 
+def test_failures_that_a_median_would_hide_are_neither_recommended_nor_called_quicker(tmp_path, report):
+    base = write_sweep(tmp_path / "base", 100, densities=[8, 16, 32])
+    folder = write_sweep(
+        tmp_path / "run", 100, densities=[8, 16, 32], fail=lambda cell: 0.4 * (cell.density > 8)
+    )
+    found = report(folder, "--objective", "p50=10s", "--against", base)
+    assert [cell["verdict"] for cell in found["cells"]] == ["meets", "too many fail", "too many fail"]
+    assert found["recommendations"][0]["cell"]["density"] == 8
+    medians = [each["verdict"] for each in found["comparison"]["differences"] if each["measure"] == "p50"]
+    assert medians == ["noise", "too many fail", "too many fail"]
+
+
+def test_a_cell_that_falls_behind_its_open_loop_is_not_recommended(tmp_path, report):
+    found = report(write_sweep(tmp_path / "run", 200, densities=[2, 4], rate=300), "--objective", "p50=10s")
+    assert [cell["verdict"] for cell in found["cells"]] == ["falls behind", "meets"]
+    folder = write_sweep(tmp_path / "more", 10, densities=[2, 4], rate=3000)
+    for objective in ([], ["--objective", "p50=10s"]):
+        assert "No density kept up" in report(folder, *objective)["recommendations"][0]["headline"]
+
+
 def test_too_few_samples_give_no_percentile_and_no_recommendation(small, report):
     found = report(small, "--objective", "10s")
     assert all(cell["latency"]["p50"] and cell["latency"]["p99"] is None for cell in found["cells"])
@@ -87,7 +125,7 @@ def test_a_density_that_an_open_loop_never_reached_is_doubted(tmp_path, report):
         json.loads(line) | {"throughput": 10} for line in (folder / "trials.jsonl").read_text().splitlines()
     ]
     (folder / "trials.jsonl").write_text("".join(json.dumps(each) + "\n" for each in trials))
-    assert "not put to the test" in report(folder)["recommendations"][0]["notes"][-1]
+    assert "not put to the test" in str(report(folder)["recommendations"][0]["notes"])
 
 
 def test_a_comparison_tells_a_change_from_noise(tmp_path, report, lab):
@@ -199,7 +237,7 @@ def test_the_page_loads_nothing_and_shows_text_as_text(tmp_path, lab):
     assert lab("report", folder, "--objective", "140ms", "--against", tmp_path / "<b>")[0] == 0
     url = (folder / "report.html").as_uri()
     with open_page(url, tmp_path / "browser") as page:
-        eventually(lambda: "max_sandboxes = 16" in page.text("body > :last-child"), 60)
+        eventually(lambda: f"max_sandboxes = {16 + POOL}" in page.text("body > :last-child"), 60)
         assert text in page.text("dl") and text in page.text(".warning")
         assert page.evaluate("document.querySelectorAll('img, script').length") == 0
         assert page.evaluate("document.querySelectorAll('figure > svg').length") == 6

@@ -38,6 +38,17 @@ def test_intervals_hold_the_truth_even_when_repeats_drift(which, drift):
     assert np.median([each.high / each.low for each in found]) < (4 if drift else 2)
 
 
+def test_one_repeat_of_many_failures_leaves_the_percentile_in_doubt():
+    repeats = [np.ones(5000), np.ones(5000), np.concatenate([np.ones(4900), np.full(100, math.inf)])]
+    assert estimate(repeats, 99) == stats.Estimate(1, 1, math.inf)
+
+
+def test_noise_is_seldom_taken_for_growth():
+    steady = np.random.default_rng(3).lognormal(0, 0.75, (200, 40))
+    assert np.mean([stats.growth(each) > 0 for each in steady]) < 0.01
+    assert stats.growth(steady[0] + np.arange(40)) == pytest.approx(1, rel=0.05)
+
+
 def test_equal_runs_are_called_different_about_once_in_twenty():
     dice = np.random.default_rng(2)
     ratios = [stats.ratio(*dice.lognormal(0, 0.1, (2, 5)).tolist()) for _ in range(1000)]

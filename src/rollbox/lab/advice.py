@@ -1,19 +1,25 @@
 """What to do about the figures: the recommendation, and how they differ from another run's."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from rollbox.lab import stats
-from rollbox.lab.figures import Figures
+from rollbox.lab.figures import TOLERATED, Figures
 from rollbox.lab.objective import Objective, duration, figure
 from rollbox.lab.plan import Cell, Plan, Value
+from rollbox.lab.results import Manifest
 from rollbox.lab.stats import Estimate
+from rollbox.machine.placement import EXCLUSIVE
+from rollbox.settings import Settings
 
-# Without an objective, a cell in which more than this fails is not recommended.
-_TOLERATED = 0.01
+_REMARKS = {
+    "cpus": "As measured. It becomes the default size of a sandbox.",
+    "memory": "Likewise.",
+}
 
 
 class Recommendation(Struct, frozen=True):
@@ -27,7 +33,10 @@ class Recommendation(Struct, frozen=True):
 
     @property
     def toml(self) -> str:
-        return "".join(f"{name} = {json.dumps(value)}\n" for name, value in self.settings.items())
+        return "".join(
+            f"{name} = {json.dumps(value)}{f'  # {_REMARKS[name]}' if name in _REMARKS else ''}\n"
+            for name, value in self.settings.items()
+        )
 
 
 class Difference(Struct, frozen=True):
@@ -35,8 +44,8 @@ class Difference(Struct, frozen=True):
 
     cell: Cell
     measure: str
-    ratio: Estimate
-    verdict: Literal["better", "worse", "noise", "too few repeats"]
+    ratio: Estimate | None
+    verdict: Literal["better", "worse", "noise", "too few repeats", "too many fail"]
 
 
 def label(cell: Cell, plan: Plan) -> str:
@@ -47,15 +56,18 @@ def label(cell: Cell, plan: Plan) -> str:
 
 
 def recommend(
-    cells: Sequence[Figures], knees: Mapping[Cell, int | None], plan: Plan, objective: Objective | None
+    cells: Sequence[Figures],
+    knees: Mapping[Cell, int | None],
+    manifest: Manifest,
+    objective: Objective | None,
 ) -> Recommendation:
     """For the cells of one workload."""
-    workload = cells[0].cell.workload
+    workload, plan = cells[0].cell.workload, manifest.plan
     if objective:
         good = [each for each in cells if each.verdict in ("meets", "probably meets")]
         best = max(good, key=lambda each: (each.cell.density, each.throughput.value), default=None)
     else:
-        good = [each for each in cells if each.failed <= _TOLERATED * each.rollouts]
+        good = [each for each in cells if not (each.failing or each.behind)]
         most = max((each.throughput.value for each in good), default=0)
         good = [each for each in good if each.throughput.value >= stats.KNEE_SHARE * most]
         best = min(good, key=lambda each: (each.cell.density, -each.throughput.value), default=None)
@@ -74,6 +86,8 @@ def recommend(
             f"No latency objective was given, so this is the lowest density with {stats.KNEE_SHARE:.0%} of the best "
             "throughput. Give one, such as --objective p99=250ms, for the highest density that meets it."
         )
+    if failing := [e.cell.density for e in cells if e.failing and e.cell.density > cell.density]:
+        notes.append(f"At density {min(failing)}, over {TOLERATED:.0%} of the rollouts failed.")
     if equals := [label(each.cell, plan) for each in good if _ties(each, best)]:
         notes.append(f"At that density, the difference in throughput is noise against: {'; '.join(equals)}.")
     if best.cost_per_million:
@@ -86,14 +100,29 @@ def recommend(
         )
     elif cell.density == max(plan.densities or ()):
         notes.append("It is the highest density in the sweep: a higher one may do as well.")
+    settings, limit = _settings(cell, manifest)
+    return Recommendation(workload, cell, headline, [*notes, limit], settings)
+
+
+def _settings(cell: Cell, manifest: Manifest) -> tuple[dict[str, Value], str]:
+    """Those that the cell ran under, with a limit that leaves its pool room to refill; and that limit in words."""
+    plan, machines = manifest.plan, manifest.machine.host.machines
     settings: dict[str, Value] = {"isolation": cell.isolation, "policy": cell.policy}
-    settings |= {} if cell.pool is None else {"pool": cell.pool}
-    settings |= dict(cell.settings) | {
-        "cpus": plan.cpus,
-        "memory": plan.memory,
-        "max_sandboxes": cell.density,
-    }
-    return Recommendation(workload, cell, headline, notes, settings)
+    pool = 0
+    if not (plan.disk or cell.policy in EXCLUSIVE):
+        # A served host does not tell its own.
+        pool = int(manifest.settings.get("pool", Settings().pool)) if cell.pool is None else cell.pool
+        settings["pool"] = pool
+    settings |= dict(cell.settings) | {"cpus": plan.cpus, "memory": plan.memory}
+    most = math.ceil(cell.density / machines) + pool
+    measured = int(settings.get("max_sandboxes", manifest.settings.get("max_sandboxes", most)))
+    settings["max_sandboxes"] = min(most, measured)
+    note = f"Have the trainer keep at most {cell.density} in flight: any more only wait."
+    if machines > 1:
+        note += f" The settings are for each of the {machines} machines."
+    if pool and most <= measured:
+        note += f" max_sandboxes has room for the pool of {pool} besides."
+    return settings, note
 
 
 def _ties(other: Figures, best: Figures) -> bool:
@@ -130,10 +159,14 @@ def _doubts(
 
 
 def _nothing(cells: Sequence[Figures], plan: Plan, objective: Objective | None) -> tuple[str, list[str]]:
-    if not objective or all(each.failed > (1 - objective.percentile / 100) * each.rollouts for each in cells):
+    share = min(TOLERATED, 1 - objective.percentile / 100) if objective else TOLERATED
+    if all(each.failed > share * each.rollouts for each in cells):
         return "Too many rollouts failed in every cell to recommend one.", []
+    sound = [each for each in cells if not (each.failing or each.behind)]
+    if not (objective and sound):
+        return f"No density kept up with {figure(plan.rate or 0)} rollouts a second: lower --rate.", []
     notes = []
-    if judged := [(e.against_objective.value, e.cell) for e in cells if e.against_objective]:
+    if judged := [(e.against_objective.value, e.cell) for e in sound if e.against_objective]:
         seconds, cell = min(judged, key=lambda pair: pair[0])
         if seconds < float("inf"):
             notes.append(
@@ -157,9 +190,14 @@ def compare(new: Sequence[Figures], old: Sequence[Figures]) -> list[Difference]:
 
     earlier, found = {key(each.cell): each for each in old}, []
     for ours in new:
-        theirs = earlier.get(key(ours.cell))
-        for measure, values in ours.by_repeat.items():
-            if theirs and (ratio := stats.ratio(values, theirs.by_repeat.get(measure, ()))):
+        if not (theirs := earlier.get(key(ours.cell))):
+            continue
+        for measure in filter(theirs.by_repeat.get, ours.by_repeat):
+            ratio = stats.ratio(ours.by_repeat[measure], theirs.by_repeat[measure])
+            # A rollout that fails at once would look quick.
+            if (ours.failing or theirs.failing) and (measure != "throughput" or not ratio):
+                found.append(Difference(ours.cell, measure, None, "too many fail"))
+            elif ratio:
                 found.append(_difference(ours.cell, measure, ratio))
     return found
 

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from rollbox.client.sandbox import Sandbox
 from rollbox.errors import Busy, RollboxError
+from rollbox.lab import stats
 from rollbox.lab.meter import Meter
 from rollbox.lab.plan import Plan
 from rollbox.lab.workloads import OK, Run
@@ -55,7 +56,7 @@ class Load:
         self._groups = itertools.count()
         self._opens = math.inf
         self._over = False
-        self._admissions: list[float] = []
+        self._admissions: dict[int, float] = {}
 
     async def run(self) -> None:
         await (self._open_loop(self._plan.rate) if self._plan.rate else self._closed_loop())
@@ -118,9 +119,15 @@ class Load:
                 await ended.acquire()
             arrivals.cancel()
             self._end()
-        # A host that is behind takes longer to let them all in than they took to arrive.
-        taken = max(self._admissions) - min(self._admissions) + gap
-        self.throughput = sum(each.status == "ok" for each in self.timings) / max(count * gap, taken)
+        self.throughput = sum(each.status == "ok" for each in self.timings) / self._time_taken(count, gap)
+
+    def _time_taken(self, count: int, gap: float) -> float:
+        """A host that is behind lets groups in more slowly than they come, or takes longer over each than the last."""
+        slowest = [0.0] * count
+        for each in self.timings:
+            slowest[each.group] = max(slowest[each.group], each.latency)
+        admitting = max(self._admissions.values()) - min(self._admissions.values()) + gap
+        return max(admitting, count * (gap + stats.growth(slowest)))
 
     def _end(self) -> None:
         self._over = True
@@ -168,7 +175,7 @@ class Load:
                 ended - ran - probing,
             )
             self.timings.append(Timing(group, began, *phases, status))
-            self._admissions.append(asked)
+            self._admissions[group] = min(asked, self._admissions.get(group, asked))
             if (status, cause) != OK:
                 self._count(cause)
         if not box:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from rollbox.lab import meter, stats
 from rollbox.lab.meter import Readings
 from rollbox.lab.objective import Objective
-from rollbox.lab.plan import Cell
+from rollbox.lab.plan import Cell, Plan
 from rollbox.lab.results import PHASES, Trial
 from rollbox.lab.samples import Rows
 from rollbox.lab.stats import Estimate, Floats
@@ -20,7 +20,11 @@ PERCENTILES = {"p50": 50.0, "p99": 99.0, "p99.9": 99.9}
 # Even steps on an axis that gives p90, p99 and p99.9 the same room.
 _CURVE = [100 * (1 - 10 ** (-step / 12)) for step in range(1, 49)]
 
-Verdict = Literal["meets", "probably meets", "misses", "too few samples"]
+TOLERATED = 0.01
+"""A cell of whose rollouts more fail is never recommended, and its latencies are not compared."""
+_KEEPING_UP = 0.9
+
+Verdict = Literal["meets", "probably meets", "misses", "too few samples", "too many fail", "falls behind"]
 
 
 class Groups(Struct, frozen=True):
@@ -51,11 +55,17 @@ class Figures(Struct, frozen=True, kw_only=True):
     verdict: Verdict | None
     against_objective: Estimate | None
     """The objective's percentile, with each failure as endless. JSON has null for that."""
+    behind: bool
+    """An open loop's rollouts came faster than they ended, so a longer trial would have longer latencies."""
     by_repeat: dict[str, list[float]]
 
     @property
     def failed(self) -> int:
         return sum(self.failures.values())
+
+    @property
+    def failing(self) -> bool:
+        return self.failed > TOLERATED * self.rollouts
 
 
 class _Times:
@@ -102,21 +112,36 @@ def _judge(times: _Times, objective: Objective) -> tuple[Verdict, Estimate | Non
 
 
 def summarise(
-    runs: Sequence[tuple[Trial, Rows]], group_size: int, objective: Objective | None, price: float | None
+    runs: Sequence[tuple[Trial, Rows]], plan: Plan, objective: Objective | None, price: float | None
 ) -> Figures:
     """`runs` are the repeats of one cell, each with at least one row."""
-    trials = [trial for trial, _ in runs]
+    trials, group_size = [trial for trial, _ in runs], plan.group_size
     latencies = [np.ascontiguousarray(rows["latency"]) for _, rows in runs]
     failed = [rows["status"] != b"ok" for _, rows in runs]
     # A rollout that failed quickly has not met an objective.
     strict = [np.where(bad, math.inf, each) for bad, each in zip(failed, latencies, strict=True)]
     times, throughputs = _Times(latencies), [trial.throughput for trial in trials]
     latency, throughput = times.percentiles(), stats.mean(throughputs)
+    statuses = np.concatenate([rows["status"][bad] for (_, rows), bad in zip(runs, failed, strict=True)])
+    behind = throughput.value < _KEEPING_UP * (plan.rate or 0) * (1 - len(statuses) / len(times.all))
     verdict = against = None
     if objective:
         size = group_size if objective.groups else 1
         verdict, against = _judge(_Times([_slowest(each, size) for each in strict]), objective)
-    statuses = np.concatenate([rows["status"][bad] for (_, rows), bad in zip(runs, failed, strict=True)])
+        if verdict != "misses" and len(statuses) > TOLERATED * len(times.all):
+            verdict = "too many fail"
+        elif verdict != "misses" and behind:
+            verdict = "falls behind"
+    groups = _groups(latencies, strict, group_size) if group_size > 1 else None
+    by_repeat = {"throughput": throughputs} | {
+        name: [stats.nearest_rank(each, which) for each in times.repeats]
+        for name, which in PERCENTILES.items()
+        if latency[name]
+    }
+    if groups and groups.completion["p50"]:
+        by_repeat["group p50"] = [
+            stats.nearest_rank(np.sort(_slowest(each, group_size)), 50) for each in latencies
+        ]
     names, counts = np.unique(statuses, return_counts=True)
     readings = {
         name: meter.mean(getattr(trial.readings, name) for trial in trials)
@@ -136,15 +161,11 @@ def summarise(
             for which in _CURVE
             if stats.samples_needed(which) <= len(times.all)
         ],
-        groups=_groups(latencies, strict, group_size) if group_size > 1 else None,
+        groups=groups,
         readings=Readings(**readings),
         cost_per_million=price / 3600 / throughput.value * 1e6 if price and throughput.value else None,
         verdict=verdict,
         against_objective=against,
-        by_repeat={"throughput": throughputs}
-        | {
-            name: [stats.nearest_rank(each, which) for each in times.repeats]
-            for name, which in PERCENTILES.items()
-            if latency[name]
-        },
+        behind=behind,
+        by_repeat=by_repeat,
     )

@@ -177,7 +177,10 @@ def _method(report: Report) -> str:
         "Kernel": f"{manifest.machine.kernel or 'unknown'}; "
         + (f"cgroup v{host.cgroups}" if host.cgroups else "no cgroups"),
         "Versions": f"rollbox {manifest.rollbox} on Python {manifest.python}; the host has rollbox {host.version}",
-        "Settings": ", ".join(f"{name} {value}" for name, value in manifest.settings.items()),
+        "Settings": ", ".join(
+            f"{name} {format_size(int(value)) if 'memory' in name else value}"
+            for name, value in manifest.settings.items()
+        ),
         "Sandboxes": f"{', '.join(plan.isolations or ())}; image {plan.image}; {size}",
         "Load": f"{tables.load_description(report)}, after {duration(plan.warmup)} of warm-up",
         "Work": f"scale {plan.scale:g}; think {duration(plan.think)}; timeout {duration(plan.timeout)}",

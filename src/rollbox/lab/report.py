@@ -82,7 +82,7 @@ def build(folder: Path, objective: str | None = None, price: float | None = None
         raise InvalidInput(f"no cell of {folder} could run: {next(iter(causes.values()), 'it has no rows')}")
     if not runs:
         raise NoTrials(f"{folder} has no finished trial yet: run the sweep again with --resume")
-    figures = [summarise(runs[cell], plan.group_size, goal, price) for cell in grid if cell in runs]
+    figures = [summarise(runs[cell], plan, goal, price) for cell in grid if cell in runs]
     curves: dict[Cell, dict[int, Estimate]] = {}
     for each in figures:
         curves.setdefault(each.cell.series, {})[each.cell.density] = each.throughput
@@ -98,7 +98,7 @@ def build(folder: Path, objective: str | None = None, price: float | None = None
         cells=figures,
         misfits=[Misfit(cell, causes[cell]) for cell in grid if cell in causes],
         knees=found,
-        recommendations=[advice.recommend(own, knees, plan, goal) for own in by_workload if own],
+        recommendations=[advice.recommend(own, knees, manifest, goal) for own in by_workload if own],
     )
 
 
@@ -125,6 +125,11 @@ def _warnings(manifest: Manifest, figures: Sequence[Figures], done: int, planned
             f"{failed:,} of {sum(each.rollouts for each in figures):,} rollouts failed. They are in the latencies, "
             f"count against the objective, and add nothing to throughput. One cause: {next(iter(worst.causes), '?')}"
         )
+    if behind := sum(each.behind for each in figures):
+        found.append(
+            f"In {behind} of {len(figures)} cells the host fell behind --rate. Their latencies would grow with "
+            "--seconds, so none of them is recommended."
+        )
     if (cpus := max(each.readings.generator_cpus or 0 for each in figures)) > _BUSY_GENERATOR:
         who = (
             "The load generator" if manifest.machine.url else "The load generator, with the embedded engine,"
@@ -146,6 +151,11 @@ def with_comparison(report: Report, folder: Path) -> Report:
         f"They differ in {name}: {_shown(ours)} here, {_shown(theirs)} there."
         for name in Plan.__struct_fields__
         if name not in same and (ours := getattr(report.plan, name)) != (theirs := getattr(other.plan, name))
+    ]
+    notes += [
+        f"They differ in the setting {name}: {ours} here, {theirs} there."
+        for name, ours in report.manifest.settings.items()
+        if ours != (theirs := other.manifest.settings.get(name, ours))
     ]
     here, there = (
         (each.machine.processor, each.machine.host.cpus) for each in (report.manifest, other.manifest)

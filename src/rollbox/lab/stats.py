@@ -68,6 +68,8 @@ def percentile(ordered: Floats, repeats: Sequence[Floats], which: float) -> Esti
     if len(each) > 1 and all(0 < one < math.inf for one in each):
         factor = math.exp(_margin([math.log(one) for one in each]))
         low, high = min(low, value / factor), max(high, value * factor)
+    elif math.inf in each:
+        high = math.inf
     return Estimate(value, low, high)
 
 
@@ -77,6 +79,17 @@ def mean(values: Sequence[float]) -> Estimate:
     if len(values) < 2:
         return Estimate(value)
     return Estimate(value, max(value - _margin(values), 0), value + _margin(values))
+
+
+def growth(values: Sequence[float]) -> float:
+    """By how much each is larger than the one before, or 0 if that may be noise."""
+    if len(values) < 3:
+        return 0.0
+    steps, heights = np.arange(len(values)) - (len(values) - 1) / 2, np.array(values) - np.mean(values)
+    slope = float((steps * heights).sum() / (steps**2).sum())
+    error = math.sqrt(((heights - slope * steps) ** 2).sum() / (len(values) - 2) / (steps**2).sum())
+    # Twice the usual margin: a real backlog is plain, and a false one would rule its cell out.
+    return slope if slope > 2 * student(len(values) - 2) * error else 0.0
 
 
 def knee(throughputs: Mapping[int, float]) -> int | None:

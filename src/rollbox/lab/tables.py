@@ -110,10 +110,12 @@ def comparison_table(report: Report, comparison: Comparison) -> Table:
     for each in comparison.differences:
         change, _, interval = _estimate(each.ratio, lambda ratio: f"{ratio - 1:+.0%}").partition("\n")
         key = label(each.cell, report.plan), str(each.cell.density), each.cell.workload
-        rows.setdefault(key, {})[each.measure] = f"{change}, {each.verdict}\n{interval}"
-    measures = ["throughput", *PERCENTILES]
+        rows.setdefault(key, {})[each.measure] = (
+            f"{change}, {each.verdict}\n{interval}" if each.ratio else each.verdict
+        )
+    measures = ["throughput", *PERCENTILES, *["group p50"] * (report.plan.group_size > 1)]
     body = [[*key, *(row.get(name, WITHHELD) for name in measures)] for key, row in rows.items()]
-    return [["Policy", "Density", "Workload", "Throughput", *PERCENTILES], *body]
+    return [["Policy", "Density", "Workload", "Throughput", *measures[1:]], *body]
 
 
 def comparison_notes(comparison: Comparison) -> list[str]:

@@ -72,7 +72,10 @@ class Target:
         most, why = _ENGINE_LIMIT, "one load generator's limit"
         if not self._url:
             every = [load_settings(dict(each)) for each in variants(plan)]
-            most, why = max(each.max_sandboxes for each in every), "the setting max_sandboxes"
+            most, why = (
+                max(each.max_sandboxes for each in every),
+                "the setting max_sandboxes; ROLLBOX_MAX_SANDBOXES raises it for one sweep",
+            )
             if pool > (budget := min(each.pool_budget for each in every)):
                 raise InvalidInput(f"a pool of {pool} is past the setting pool_budget, which is {budget}")
         if density > most:
