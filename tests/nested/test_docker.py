@@ -39,6 +39,15 @@ def test_a_service_is_reached_on_localhost_and_by_name(docker):
     output(docker, "docker rm -f web")
 
 
+def test_nvidias_usual_flags_work_and_containers_go_before_the_daemon(docker):
+    if docker.exec("command -v docker-init").exit_code:
+        docker.write("/usr/local/bin/docker-init", '#!/bin/sh\nshift; exec "$@"', mode=0o755, user="root")
+    flags = "--init --ipc=host --ulimit memlock=-1 --ulimit stack=67108864 --oom-score-adj 100"
+    look = "ulimit -l; cat /proc/self/oom_score_adj"
+    seen = output(docker, f"docker run --rm {flags} shell sh -c '{look}'")
+    assert seen.split() == [output(docker, "ulimit -Hl"), "1000"]
+
+
 def test_privileged_gains_nothing_on_the_host(docker, tmp_path):
     (tmp_path / "secret").write_text("the host's")
     attempts = [

@@ -18,13 +18,21 @@ cat >$state/bin/runc <<END
 #!/bin/sh
 for word; do
     [ "\$last" = --bundle ] && { sed -i -f $state/edit.sed "\$word/config.json" || exit; }
+    [ "\$word" = --bundle ] && echo 1000 >/proc/self/oom_score_adj
     last=\$word
 done
 exec "$(command -v runc)" "\$@"
 END
-# When memory runs out, a container or a command goes before the daemon.
-echo 's|"oomScoreAdj":0|"oomScoreAdj":1000|' >$state/edit.sed
+# When memory runs out, a container or a command goes before the daemon. A step of BuildKit has runc's score.
+echo 's|"oomScoreAdj":-*[0-9]*|"oomScoreAdj":1000|' >$state/edit.sed
 echo 100 >/proc/self/oom_score_adj || :
+# NVIDIA's images are run with --ulimit memlock=-1, and runc fails if it cannot raise a limit.
+locked=$(sed -n 's/^Max locked memory *[^ ]* *\([0-9]*\).*/\1/p' /proc/self/limits)
+[ -z "$locked" ] ||
+    printf 's|"RLIMIT_MEMLOCK","hard":18446744073709551615,[^}]*|"RLIMIT_MEMLOCK","hard":%s,"soft":%s|\n' \
+        $locked $locked >>$state/edit.sed
+# The mount for --init. runc before 1.2 would drop nodev as it makes it read-only, which the kernel refuses.
+printf '%s\n' 's|docker-init","options":\[|&"nodev",|' >>$state/edit.sed
 if [ -n "$device_edits" ]; then
     printf '%s\n' "$device_edits" >>$state/edit.sed
     # Docker takes --gpus only if it finds this program, whose work sed does.
@@ -55,5 +63,5 @@ until grep -q "API listen on" $log; do
     kill -0 $! 2>/dev/null || { tail -n 3 $log >&2; exit 1; }
     sleep 0.02
 done
-# Every user has sudo, so a group would keep nobody out.
+# Not every image has a group for it, and the sandbox is the boundary.
 chmod 666 /run/docker.sock
