@@ -94,8 +94,9 @@ void sudo(int argc, char **argv) {
     struct passwd *user = find_user(name);
     snprintf(uid, sizeof uid, "%u", getuid());
     snprintf(gid, sizeof gid, "%u", getgid());
-    if (initgroups(user->pw_name, user->pw_gid) < 0 || setgid(user->pw_gid) < 0 || setuid(user->pw_uid) < 0)
-        refuse(name, strerror(errno));
+    /* EPERM: a namespace with a single id forbids setgroups. */
+    if (initgroups(user->pw_name, user->pw_gid) < 0 && errno != EPERM) refuse(name, strerror(errno));
+    if (setgid(user->pw_gid) < 0 || setuid(user->pw_uid) < 0) refuse(name, strerror(errno));
 
     char **kept = environ;
     for (char **each = environ; *each; each++)

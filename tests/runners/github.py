@@ -74,6 +74,8 @@ class GitHub:
         self.secrets, self.exchanges, self.registered_at = [], [], []
         self.mishaps = deque()
         """(pattern, what) in turn. `what` is a Refusal, "lose" for a lost reply, or a function to call first."""
+        self.forces_removal = False
+        """As GitHub's documentation has it. GitHub itself refuses while the runner has a job."""
         self.release = None
         """A version, and its archive."""
         self.changed = threading.Condition()
@@ -200,7 +202,7 @@ class GitHub:
             raise Refusal(404, "Not Found")
         if method == "GET":
             return 200, runner.shown(), {}
-        if runner.job:
+        if runner.job and not self.forces_removal:
             raise Refusal(422, f'Bad request - Runner "{runner.name}" is still running a job')
         del self.runners[runner.id]
         return 204, None, {}

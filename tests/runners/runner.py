@@ -28,7 +28,7 @@ echo "Current runner version: 'VERSION'"
 say Listening for Jobs
 ask next -o _work/job.sh || exit 1
 say "Running job: $(sed -n 's/^# name: //p' _work/job.sh)"
-(cd _work && bash -e job.sh) >/tmp/job.log 2>&1
+(echo ${PIPELINE_JOB_OOMSCOREADJ:-500} >/proc/self/oom_score_adj; cd _work && bash -e job.sh) >/tmp/job.log 2>&1
 code=$?
 ask "done-$code" --data-binary @/tmp/job.log
 [ $code = 0 ] && result=Succeeded || result=Failed

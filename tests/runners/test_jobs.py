@@ -94,11 +94,15 @@ def test_a_job_cannot_see_its_neighbour_or_the_key(pair):
     )
 
 
-def test_a_job_that_exhausts_its_memory_harms_no_neighbour(pair):
+def test_a_job_has_sudo_whether_or_not_the_machine_has(pair):
+    assert pair.job("echo text | sudo tee /etc/mine; sudo -n id -u; stat -c %u /etc/mine") == "text\n0\n0\n"
+
+
+def test_a_job_that_exhausts_its_memory_harms_no_neighbour_and_is_reported_by_its_runner(pair):
     neighbour = pair.begin("kept=$(head -c 20M /dev/zero | tr '\\0' x); hold; echo ${#kept}")
-    hog = pair.begin("python3 -c 'held = [b\"x\" * (1 << 24) for _ in range(128)]'")
-    eventually(lambda: hog.done.is_set() or total(pair, "jobs_total", result="lost"), 60)
-    assert hog.exit_code in (137, None)
+    # As in a parallel build, no one process has much.
+    hog = "python3 -S -c 'import time; held = b\"x\" * (60 << 20); time.sleep(600)'"
+    pair.job(f"for _ in 1 2 3 4 5 6; do {hog} & done; wait -n", 137)
     assert pair.finish(neighbour) == f"{20 << 20}\n"
     pair.await_states("waiting", "waiting")
 

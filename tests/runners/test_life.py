@@ -215,6 +215,28 @@ def test_a_silent_script_of_ones_own_serves_a_repository_on_an_enterprise_server
         assert site.slots()[0]["crashes"] == 0
 
 
+def test_a_drain_does_not_remove_a_silent_runner_that_is_listed_as_busy(site):
+    github = site.github
+    github.forces_removal = True
+    script = OWN_SCRIPTS["sh"].replace("| sh", "| SERVICE=$service sh")
+    site.start(runner_dir=runner.write(site.folder / "own", {"run.sh": script}))
+    site.await_held(job := site.begin('curl -s "$SERVICE/hold"; echo finished'))
+    site.daemon.terminate()
+    eventually(lambda: site.events("draining"))
+    site.await_states("busy")
+    assert site.finish(job) == "finished\n"
+    assert (site.daemon.wait(scaled(60)), github.runners) == (0, {})
+
+
+@pytest.mark.long
+def test_a_drain_gives_a_silent_script_time_to_end(site):
+    script = "#!/bin/sh\nsleep 5; echo 'Job it completed with result: Succeeded'"
+    site.start(runner_dir=runner.write(site.folder / "own", {"run.sh": script}))
+    site.daemon.terminate()
+    assert site.daemon.wait(scaled(60)) == 0
+    assert [each["result"] for each in site.events("job ended")] == ["succeeded"]
+
+
 @pytest.mark.long
 def test_a_script_that_shows_its_configuration_is_reported(site):
     own = runner.write(site.folder / "own", {"run.sh": '#!/bin/sh\nexec sh -c "sleep 600; :" "$@"'})
@@ -257,7 +279,7 @@ def test_it_works_without_root(site, kind, whose):
     site.prefix += ["/usr/bin/env", *map("=".join, inside.items()), "sh", "-c", script, "sh"]
     slots = min(2, len(os.sched_getaffinity(0)))
     # Not every machine gives such a user a network, so this runner brings its own job.
-    job = '[ ! -e /tmp/own.pem ] && touch bin/new && echo "Running job: $(nproc)" && sleep 1'
+    job = '[ ! -e /tmp/own.pem ] && sudo touch bin/new && echo "Running job: $(nproc)" && sleep 1'
     ended = 'echo "Job it completed with result: Succeeded"'
     runner.write(site.runner_dir, {"bin/Runner.Listener": f"#!/bin/sh\n{job} && {ended}"})
     site.start(

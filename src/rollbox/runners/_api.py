@@ -51,9 +51,9 @@ class _Token(Struct):
     expires_at: datetime
 
 
-def backoff(failures: int, most: float = 60) -> float:
+def backoff(failures: float, most: float = 60) -> float:
     """Doubles from a second. The jitter keeps a fleet from coming back all at once."""
-    return min(2.0 ** min(failures - 1, 20), most) * random.uniform(0.75, 1)
+    return min(math.pow(2, min(failures - 1, 20)), most) * random.uniform(0.75, 1)
 
 
 def _number(text: str | None) -> float | None:

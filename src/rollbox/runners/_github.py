@@ -155,5 +155,11 @@ class GitHub:
             return "gone" if error.status == 404 else "busy"
         return "removed"
 
+    async def remove_if_idle(self, runner: int) -> Removal:
+        """It looks first, since GitHub's documentation calls a removal forced, and promises no refusal."""
+        found = await self.runner(runner)
+        found = found or next((each for each in await self.runners() if each.id == runner), None)
+        return "busy" if found and found.busy else await self.remove(runner)
+
     async def downloads(self) -> list[Download]:
         return await self.api.call("GET", f"{self._runners}/downloads", list[Download])

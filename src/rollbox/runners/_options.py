@@ -101,7 +101,9 @@ def closed_to_jobs(api_url: str, settings: Settings) -> str:
     if any(entry.strip().endswith(f":{port}") for entry in settings.network_exceptions):
         return ""
     with contextlib.suppress(OSError, ValueError):
-        if not ipaddress.ip_address(socket.gethostbyname(url.host or "")).is_global:
+        if not (address := ipaddress.ip_address(socket.gethostbyname(url.host or ""))).is_global:
             entry = f"{url.host}:{port}"
-            return f"{entry} is a private address, which jobs cannot reach. Fix: add it to network_exceptions"
+            fix = f"set ROLLBOX_NETWORK_EXCEPTIONS={entry}"
+            fix += f", and have them call host.rollbox.internal:{port}" * address.is_loopback
+            return f"{entry} is a private address, which jobs cannot reach. Fix: {fix}"
     return ""

@@ -1,12 +1,14 @@
 """Makes the runner's folder fit to run in a new sandbox, and decides how its run.sh gets the JIT configuration."""
 
+import contextlib
 import os
 import re
 
 from msgspec import Struct
 
+from rollbox.client import sudo
 from rollbox.client.sandbox import Sandbox
-from rollbox.errors import InvalidInput
+from rollbox.errors import FileError, InvalidInput
 
 VARIABLE = "ACTIONS_RUNNER_INPUT_JITCONFIG"
 DEPRECATED = 7
@@ -24,10 +26,16 @@ _LOOK = """
 [ -f run.sh ] || exit 3
 head -n 1 run.sh | head -c 256 | tr -d '\\n\\0'; echo
 id -u
+printf '%s\\n' "$PATH"
+sudo -n true </dev/null >/dev/null 2>&1 && echo sudo
+[ -e bin/Runner.Listener ] && echo listener
 { [ -e bin/Runner.Listener ] || grep -rqs ACTIONS_RUNNER_INPUT_ .; } && echo reads-variable
 [ -e bin/Runner.Listener ] && grep -q run-helper.sh.template run.sh && echo stock
 exit 0
 """
+# Commands start with the highest score, and GitHub's runner gives its steps 500. So when memory ran out it would be
+# killed before them, and the job's log would be lost.
+_SPARED = ("/bin/sh", "-c", 'echo 200 2>/dev/null >/proc/self/oom_score_adj; exec "$@"', "sh")
 _SHELLS = re.compile(r"(ba|da|a|k|z)?sh")
 _IN_SHELL = f'set -- --jitconfig "${VARIABLE}"; . "$0"'
 _IN_PYTHON = (
@@ -43,6 +51,7 @@ class Launch(Struct, frozen=True):
     env: dict[str, str]
     stock: bool
     as_argument: bool
+    has_sudo: bool
 
 
 def command(script: str, first_line: str, *, reads_variable: bool) -> list[str]:
@@ -83,9 +92,22 @@ async def look(box: Sandbox, folder: str, user: str | None) -> Launch:
         raise InvalidInput(
             f"the sandbox has no run.sh in {folder}. Fix: give --runner-dir, or an image with the runner in its WORKDIR"
         )
-    first_line, uid, *facts = done.stdout.decode(errors="replace").split("\n")
+    first_line, uid, path, *facts = done.stdout.decode(errors="replace").split("\n")
     line = command(f"{folder}/run.sh", first_line, reads_variable="reads-variable" in facts)
     # Without the first, run.sh exits with 0 when GitHub has retired the runner's version.
     env = {"ACTIONS_RUNNER_RETURN_VERSION_DEPRECATED_EXIT_CODE": "1"}
     env |= {"RUNNER_ALLOW_RUNASROOT": "1"} if uid == "0" else {}
-    return Launch(line, folder, user, env, "stock" in facts, "-c" in line)
+    as_argument, has_sudo = "-c" in line, "sudo" in facts
+    if "listener" in facts:
+        line, env = [*_SPARED, *line], env | {"PIPELINE_JOB_OOMSCOREADJ": "1000"}
+    if not has_sudo and (has_sudo := await _lend_sudo(box, user)):
+        env["PATH"] = f"{sudo.FOLDER}:{path}"
+    return Launch(line, folder, user, env, "stock" in facts, as_argument, has_sudo)
+
+
+async def _lend_sudo(box: Sandbox, user: str | None) -> bool:
+    """The machine may have none, and without root its own is not setuid inside. Returns whether this one works."""
+    with contextlib.suppress(FileError):
+        await sudo.add_sudo(box)
+        return not (await box.exec([f"{sudo.FOLDER}/sudo", "-v"], user=user, cwd="/")).exit_code
+    return False

@@ -144,6 +144,8 @@ class Supervisor:
                 await asyncio.gather(preparing, return_exceptions=True)
                 return
             box, launch = preparing.result()
+            if not launch.has_sudo:
+                self.warn("jobs have no sudo. Fix: install it in the image, with NOPASSWD for its USER")
             self._tell(phase="starting" if self._order else "ready", trouble="", mistake=False)
             while self._needed and not self._order:
                 await self._pause(_WATCH_SECONDS)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import os
 import socket
 import time
@@ -22,7 +21,7 @@ from rollbox.runners._wire import Ending, Order, Recipe, Report
 _LONGEST_BACKOFF = 300
 _HEALTHY_SECONDS = 60
 _ASK_SECONDS = 15
-# A runner that says nothing may still be tidying up when GitHub has already forgotten it.
+# A runner that says nothing may still be at work, or tidying up, when GitHub no longer has it.
 _GONE_GRACE_SECONDS = 10
 _UNLISTED_SECONDS = 240
 
@@ -73,7 +72,8 @@ class Tender:
         self._not_before = self._next_question = 0.0
         self._cause = ""
         self._seen_busy = self._given = self._removed = 0
-        self._gone_since = math.inf
+        self._gone: tuple[int, float] = (0, 0)
+        """The last unwanted runner that GitHub no longer has, and since when."""
         self._unlisted_since: tuple[int, float] = (0, 0)
 
     def wake(self) -> None:
@@ -216,7 +216,7 @@ class Tender:
                 self._daemon.want_sweep()
             return wait
         self._failures, self._cause, self.refusal = 0, "", None
-        self._gone_since, self._next_question = math.inf, 0
+        self._next_question = 0
         self.status.registrations += 1
         self._log("registered", runner=name, id=made.runner.id)
         if self.report and self.report.phase == "ready":
@@ -231,7 +231,15 @@ class Tender:
         """An unwanted runner is stopped only once GitHub has removed it, and so can give it no job."""
         github, now = self._daemon.github, time.monotonic()
         silent = report.phase == "waiting" and not report.speaks and self._seen_busy != report.runner
-        if report.phase == "busy" or (wanted and not silent):
+        if report.phase == "busy":
+            return None
+        # Even if it is wanted again: it can get no job now.
+        if self._gone[0] == report.runner:
+            if not report.speaks and (wait := self._gone[1] + _GONE_GRACE_SECONDS - now) > 0:
+                return wait
+            self._order(Order("stop", report.runner))
+            return None
+        if wanted and not silent:
             return None
         if (wait := max(self._next_question - now, github.api.quiet_for())) > 0:
             return wait
@@ -240,13 +248,11 @@ class Tender:
             if wanted:
                 found = await github.runner(report.runner)
                 self._seen_busy = report.runner if found and found.busy else 0
-            elif (removal := await github.remove(report.runner)) == "busy":
+            elif (removal := await github.remove_if_idle(report.runner)) == "busy":
                 self._seen_busy = report.runner
-            elif removal == "removed" or report.speaks or now >= self._gone_since + _GONE_GRACE_SECONDS:
-                self._removed = report.runner
-                self._order(Order("stop", report.runner))
             else:
-                self._gone_since, wait = min(self._gone_since, now), _GONE_GRACE_SECONDS
+                self._gone, wait = (report.runner, time.monotonic()), 0
+                self._removed = report.runner if removal == "removed" or report.speaks else 0
             self._failures, self._cause = 0, ""
         except Failed as error:
             if not wanted:
@@ -293,7 +299,7 @@ class Tender:
     def _crashed(self, cause: str, mildly: bool = False) -> None:
         self._crashes += 1
         self.status.crashes += 1
-        wait = backoff(self._crashes - 3 * mildly, _LONGEST_BACKOFF)
+        wait = backoff(self._crashes / 3 - 3 if mildly else self._crashes, _LONGEST_BACKOFF)
         self._cause, self._not_before = cause, time.monotonic() + wait
         self._log("runner crashed", "error", cause=cause, retry_in=round(wait, 1))
 
