@@ -3,13 +3,16 @@
 import asyncio
 import json
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
 import rollbox
 from rollbox.engine.ledger import Ledger
 from tests.support.footprint import topmost
-from tests.support.timing import aeventually
+from tests.support.timing import aeventually, scaled
 from tests.support.workloads import FOREVER
 
 RESERVED = {"reserve": "thread", "memory": "64MiB"}
@@ -24,6 +27,36 @@ async def test_a_cpu_is_reserved_by_one_engine_at_a_time(connect):
     assert not (await asyncio.wait([waiting], timeout=0.1))[0]
     await boxes[0].close()
     assert (await waiting).placement.cpus == boxes[0].placement.cpus
+
+
+FREEZES = """
+import os, signal, sys, rollbox
+with rollbox.connect(settings={"runtime_dir": sys.argv[1]}) as host:
+    box = host.sandbox(reserve="thread", memory="64MiB", cpus=len(os.sched_getaffinity(0)))
+    box.renew(0.5)
+    os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
+@pytest.mark.slow
+async def test_a_frozen_engines_cpus_come_free_when_its_lease_ends(connect, tmp_path):
+    frozen = subprocess.Popen([sys.executable, "-c", FREEZES, tmp_path / "frozen"])
+    try:
+        assert os.WIFSTOPPED((await asyncio.to_thread(os.waitpid, frozen.pid, os.WUNTRACED))[1])
+        host = await connect(runtime_dir=tmp_path / "frozen", queue_timeout=scaled(20))
+        assert (await (await host.sandbox(**RESERVED)).exec("true")).exit_code == 0
+    finally:
+        frozen.send_signal(signal.SIGCONT)
+        frozen.wait()
+
+
+@pytest.mark.slow
+async def test_a_lease_that_was_lifted_frees_nothing(connect):
+    first, second = await connect(), await connect(queue_timeout=2)
+    box = await first.sandbox(cpus=len(os.sched_getaffinity(0)), **RESERVED)
+    await asyncio.gather(box.renew(0.5), box.renew(None))
+    with pytest.raises(rollbox.Busy):
+        await second.sandbox(**RESERVED)
 
 
 async def test_reserved_memory_is_counted_across_engines(connect):

@@ -1,13 +1,14 @@
 """Decides whether a sandbox fits now, and where, and books it."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from rollbox.engine.ledger import Ledger, Record
+from rollbox.engine.ledger import Lease, Ledger, Record
 from rollbox.errors import InvalidInput
 from rollbox.isolation import gaps
 from rollbox.machine.placement import EXCLUSIVE, Slot, host_reserve, place, plan
@@ -166,7 +167,23 @@ class Allocator:
         self._load[_node_of(grant.placement)] -= grant.vcpus
         if grant.exclusive:
             with self._ledger.locked():
+                self._drop_lease(grant)
                 self._book(grant.placement, set(self._ledger.record.cpus) - grant.claim, -grant.memory)
+
+    def lease(self, grant: Grant, seconds: float | None) -> None:
+        """Tells other engines when they may have the reservation, should this one be stopped by then."""
+        record = self._ledger.record
+        if grant.exclusive and (self._drop_lease(grant) or seconds):
+            if seconds:
+                ends = time.monotonic() + seconds
+                record.leases.append(Lease(ends, grant.claim, _node_of(grant.placement), grant.memory))
+            with self._ledger.locked():
+                self._ledger.save()
+
+    def _drop_lease(self, grant: Grant) -> bool:
+        record = self._ledger.record
+        before, record.leases = record.leases, [each for each in record.leases if each.cpus != grant.claim]
+        return before != record.leases
 
     def refresh(self, reserved_in_use: int | None = None) -> None:
         """Learns what other engines have claimed, and tells them how much of this one's memory is still unused."""

@@ -208,7 +208,9 @@ class Instance:
     async def renew(self, ttl: float | None) -> None:
         if self.error:
             raise self.error
-        self.cell.lease(self.devices.lease(ttl, SandboxClosed(_LEASE_ENDED)) if self.devices else ttl)
+        seconds = self.devices.lease(ttl, SandboxClosed(_LEASE_ENDED)) if self.devices else ttl
+        self.cell.lease(seconds)
+        self._services.allocator.lease(self.grant, seconds)
 
     @contextlib.contextmanager
     def _alive(self) -> Iterator[None]:

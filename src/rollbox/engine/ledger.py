@@ -7,6 +7,7 @@ a claim standing until the sandboxes behind it have really gone.
 import contextlib
 import fcntl
 import os
+import time
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -16,6 +17,17 @@ from rollbox.machine.booking import Booking
 from rollbox.machine.runtime_dir import private_folder
 
 VERSION = 1
+_KILL_SECONDS = 1
+
+
+class Lease(Struct, frozen=True):
+    """A reservation whose sandbox the keeper ends at a known time, even if its engine is frozen."""
+
+    ends: float
+    """By the machine's monotonic clock."""
+    cpus: frozenset[int]
+    node: int
+    memory: int
 
 
 class Record(Struct):
@@ -29,6 +41,17 @@ class Record(Struct):
     cgroups: list[str] = []
     folders: list[str] = []
     devices: dict[str, Booking] = {}
+    leases: list[Lease] = []
+
+
+def _without_ended(record: Record, now: float) -> Record:
+    """Devices stay booked, since only their engine can hand them over clean."""
+    for lease in record.leases:
+        if lease.ends + _KILL_SECONDS < now:
+            record.cpus = [cpu for cpu in record.cpus if cpu not in lease.cpus]
+            record.memory[lease.node] = record.memory.get(lease.node, 0) - lease.memory
+            record.unused_memory = min(record.unused_memory, sum(record.memory.values()))
+    return record
 
 
 def _parse(fd: int) -> Record | None:
@@ -88,7 +111,8 @@ class Ledger:
                 yield path, _parse(file.fileno()), alive
 
     def others(self) -> list[Record]:
-        return [record for _, record, alive in self._scan() if alive and record]
+        now = time.monotonic()
+        return [_without_ended(record, now) for _, record, alive in self._scan() if alive and record]
 
     def abandoned(self) -> dict[str, Record]:
         """What dead engines left, by the path of the record. A later release's record is left to that release."""
