@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from rollbox.client import aio
+from rollbox.errors import Fault
+from rollbox.lab.drive import Load
 from rollbox.lab.plan import make_plan, schedule
 from tests.support import minio, offline
 from tests.support.served import Server
@@ -117,6 +120,19 @@ def test_a_command_that_fails_is_counted_with_its_cause(sweep):
     (cell,) = found["cells"]
     assert cell["causes"] == {"exited with code 3: oops": cell["rollouts"]}
     assert (cell["throughput"]["value"], found["recommendations"][0]["cell"]) == (0, None)
+
+
+def test_a_trial_that_lost_its_host_is_run_again(sweep, lab, tmp_path, monkeypatch):
+    def lost(*_, **__):
+        raise Fault("cannot reach it")
+
+    with monkeypatch.context() as patch:
+        run = Load.run
+        patch.setattr(Load, "run", lambda load: patch.setattr(aio.Host, "sandbox", lost) or run(load))
+        flags = ["--policies", "shared", "--densities", "1", "--command", "true"]
+        code, _, err = lab("sweep", "--out", tmp_path / "out", *BRIEF, *flags)
+    assert code == 1 and "the host was lost at density 1" in err
+    assert sweep("--resume")["cells"][0]["failures"] == {}
 
 
 @pytest.mark.slow

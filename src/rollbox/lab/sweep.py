@@ -13,14 +13,14 @@ from typing import Any
 import msgspec
 
 from rollbox._version import __version__
-from rollbox.errors import InvalidInput, Unsupported
+from rollbox.errors import Busy, Fault, InvalidInput, Unsupported
 from rollbox.lab import results, workloads
 from rollbox.lab.drive import Load, Timing
 from rollbox.lab.meter import Meter
 from rollbox.lab.plan import Cell, Plan, make_plan, schedule
 from rollbox.lab.results import Machine, Manifest, Trial
 from rollbox.lab.samples import ready_for_more
-from rollbox.lab.target import Target, open_target
+from rollbox.lab.target import Create, Target, open_target
 from rollbox.settings import load_settings
 
 Progress = Callable[[int, int, Cell | None], None]
@@ -81,6 +81,8 @@ async def _run(
         meter = stack.enter_context(contextlib.closing(Meter(lambda: host.info(devices=False))))
         load = Load(create, work.run, plan, trial.cell.density, meter, f"{plan.seed} {trial.repeat}")
         await load.run()
+        if any(each.status in ("busy", "error") for each in load.timings):
+            await _check_host(create, trial.cell)
         readings = await meter.readings()
     return msgspec.structs.replace(
         trial,
@@ -89,6 +91,14 @@ async def _run(
         causes=dict(load.causes),
         readings=readings,
     ), load.timings
+
+
+async def _check_host(create: Create, cell: Cell) -> None:
+    """A trial that outlived its host is unfinished. Stored, it would count against its cell for good."""
+    try:
+        await (await create()).close()
+    except (Busy, Fault) as error:
+        raise Fault(f"the host was lost at density {cell.density} under {cell.policy}: {error}") from None
 
 
 def _earlier(folder: Path, resume: bool) -> Manifest | None:

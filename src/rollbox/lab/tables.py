@@ -137,7 +137,7 @@ def findings(report: Report, workload: str) -> Iterator[str]:
             doubt = f", or within the noise as low as {knee.lowest}" if knee.lowest != knee.density else ""
             doubt = " or below" if knee.density == densities[0] else doubt
             yield f"The knee of {name} is at density {knee.density}{doubt}."
-        elif len(densities) > 1:
+        elif len(densities) > 1 and not report.plan.rate:
             yield f"No knee for {name}: throughput has not levelled off by density {densities[-1]}."
     misfits: dict[tuple[str, str], list[str]] = {}
     for each in report.misfits:
