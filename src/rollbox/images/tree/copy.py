@@ -14,8 +14,9 @@ from rollbox.images.tree.attributes import OPAQUE, Attributes, Owners, apply, fr
 from rollbox.images.tree.stack import Lower, Stack
 from rollbox.images.tree.writer import OPEN_DIRECTORY, Directory, LayerWriter, Written
 
-# Below this, handing a file to another thread costs more than copying it.
-_THREADED_BYTES = 128 << 10
+# Handing less than a batch to another thread costs more than copying it. A tiny file is all system calls, at each of
+# which two threads would contend for the GIL.
+_BATCH_BYTES, _BATCH_FILES, _TINY_BYTES = 512 << 10, 8, 16 << 10
 _MAX_THREADS = 8
 # What a workload sets as user.overlay.* through an overlay is stored under this prefix, and has no effect.
 _ESCAPED = "user.overlay.overlay."
@@ -127,7 +128,7 @@ class _Copier:
             os.close(source)
             raise
         job = (source, target, extents, status.st_size, attributes)
-        if status.st_size < _THREADED_BYTES:
+        if status.st_size < _TINY_BYTES:
             _fill(*job)
         else:
             self._pool.submit(job)
@@ -143,13 +144,18 @@ class _Pool:
     """Threads that fill files. The queue is short because each job has two files open."""
 
     def __init__(self) -> None:
-        self._jobs: queue.Queue[_Job | None] = queue.Queue(32)
+        self._batches: queue.Queue[list[_Job]] = queue.Queue(4)
+        self._batch: list[_Job] = []
         self._threads: list[threading.Thread] = []
         self._most = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
         self._error: BaseException | None = None
 
     def submit(self, job: _Job) -> None:
-        self._jobs.put(job)
+        self._batch.append(job)
+        if len(self._batch) < _BATCH_FILES and sum(each[3] for each in self._batch) < _BATCH_BYTES:
+            return
+        batch, self._batch = self._batch, []
+        self._batches.put(batch)
         if len(self._threads) < self._most:
             thread = threading.Thread(target=self._run, name="rollbox-commit", daemon=True)
             thread.start()
@@ -158,7 +164,11 @@ class _Pool:
             raise self._error
 
     def _run(self) -> None:
-        while job := self._jobs.get():
+        while batch := self._batches.get():
+            self._fill(batch)
+
+    def _fill(self, batch: list[_Job]) -> None:
+        for job in batch:
             try:
                 _fill(*job)
             except BaseException as error:
@@ -168,8 +178,9 @@ class _Pool:
         return self
 
     def __exit__(self, failed: object, *_: object) -> None:
+        self._fill(self._batch)
         for _thread in self._threads:
-            self._jobs.put(None)
+            self._batches.put([])
         for thread in self._threads:
             thread.join()
         if self._error and not failed:
