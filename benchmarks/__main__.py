@@ -1,5 +1,6 @@
 """`python -m benchmarks [NAME ...]` prints a Markdown table, and exits with 1 if a target is missed."""
 
+import compileall
 import os
 import platform
 import re
@@ -99,6 +100,8 @@ def main() -> int:
         sys.exit(f"there is no benchmark {unknown[0]}: choose from {', '.join(BENCHMARKS)}")
     if os.geteuid() == 0 and not os.environ.get(PRIVATE_NETWORK):
         _leave_the_network()
+    # As pip leaves an installed package. A checkout under PYTHONDONTWRITEBYTECODE would be compiled at every start.
+    compileall.compile_dir(Path(rollbox.__file__).parent, quiet=2)
     missed = False
     # On disk, as an image store is: /tmp may be memory.
     with tempfile.TemporaryDirectory(prefix="rollbox-bench-", dir="/var/tmp") as folder:

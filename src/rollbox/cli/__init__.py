@@ -1,6 +1,8 @@
 """The `rollbox` command. Each module has `add_arguments(parser)`, which sets `handler`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -51,7 +53,10 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        argv = sys.argv[1:]
+        # The interpreter would search every object for garbage as it ends, which is a tenth of `rollbox run`.
+        atexit.register(gc.freeze)
     # A standard stream that was closed would be given to the next file that is opened.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass

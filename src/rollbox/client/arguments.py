@@ -27,6 +27,7 @@ Path = str | os.PathLike[str]
 CommandLine = str | Sequence[Path]
 NetworkPolicy = Literal["none", "outbound"] | bool | Sequence[str] | None
 Reserve = bool | Literal["core", "core-sibling", "core-pool", "thread"]
+_DEVICE_OPTIONS = frozenset(("gpus", "gpu_memory", "gpu_device", "neuron_devices", "neuron_cores"))
 _RESERVE_POLICIES = get_args(get_args(Reserve)[1])
 
 
@@ -264,5 +265,5 @@ def sandbox_request(name_or_image: Image | str, options: SandboxOptions) -> Sand
         labels=labels(get("labels")),
         network=parse_network(get("network")),
         default_network=get("network") is None,
-        **_devices(get),
+        **({} if _DEVICE_OPTIONS.isdisjoint(options) else _devices(get)),
     )

@@ -56,11 +56,14 @@ class Allocator:
         self._others: list[Record] = []
         self.taken: frozenset[int] = frozenset()
         self._promised = 0
+        self._placeable: tuple[Policy, float] | None = None
         self._usable: dict[int | None, tuple[int, ...]] = {}
 
     def check(self, policy: Policy, cpus: float, memory: int) -> None:
         """Refuses at once what could never fit."""
-        place(self._topology, policy, math.ceil(cpus), reserved=self.reserved)
+        if (policy, cpus) != self._placeable:
+            place(self._topology, policy, math.ceil(cpus), reserved=self.reserved)
+            self._placeable = policy, cpus
         most = self._gauges.memory_total - (self._settings.memory_headroom if policy in EXCLUSIVE else 0)
         if memory > most:
             raise InvalidInput(

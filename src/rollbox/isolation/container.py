@@ -20,7 +20,6 @@ from rollbox.isolation.backend import Changes, Shape
 from rollbox.isolation.keeper import Death, KeeperProcess
 from rollbox.isolation.nursery import Ground, Nursery, Once
 from rollbox.isolation.plan import NEW_PID, Plan
-from rollbox.isolation.remains import Remains
 from rollbox.isolation.trees import Trees
 from rollbox.isolation.warm import start_warm_parent
 from rollbox.machine.cgroups import Cgroups, Group, Limits
@@ -31,6 +30,7 @@ from rollbox.spec import Network, Placement, Problem, Usage
 
 if TYPE_CHECKING:
     from rollbox.isolation.network.link import Link, Networks
+    from rollbox.isolation.remains import Remains
 
 _ALWAYS_REPORTED = (
     "no-cgroups",
@@ -361,6 +361,8 @@ class ContainerBackend:
             undo.pop_all()
             remains = None
             if shape.disk and self._settings.background_cleanup:
+                from rollbox.isolation.remains import Remains
+
                 remains = Remains(None if polled else extras[len(shape.mounts)])
         container = Container(nursery, shape, group, address, child, layout, self.networks)
         container.remains = remains

@@ -1,7 +1,6 @@
 """The kernel's running totals, for the machine and for one cgroup."""
 
 import contextlib
-import mmap
 import os
 import re
 from collections import Counter
@@ -40,14 +39,14 @@ def of_machine(cpus: Collection[int]) -> Counters:
 
 def throttled_seconds(cpu_stat: str) -> float | None:
     """Version 1 counts nanoseconds, and version 2 microseconds."""
-    match = re.search(r"^throttled_(time|usec) (\d+)", cpu_stat, re.MULTILINE)
-    return int(match[2]) / (1e9 if match[1] == "time" else 1e6) if match else None
+    unit, _, rest = cpu_stat.partition("throttled_")[2].partition(" ")
+    return int(rest.partition("\n")[0]) / (1e9 if unit == "time" else 1e6) if rest else None
 
 
 def node_memory(numa_stat: str) -> tuple[int, ...]:
     """Version 1 has a total, in pages. Version 2 has each kind, in bytes."""
     found: Counter[int] = Counter()
     for kind, nodes in re.findall(r"^(total=\d+|anon|file) (.*)", numa_stat, re.MULTILINE):
-        unit = mmap.PAGESIZE if kind.startswith("total") else 1
+        unit = os.sysconf("SC_PAGE_SIZE") if kind.startswith("total") else 1
         found.update({int(node): int(size) * unit for node, size in re.findall(r"N(\d+)=(\d+)", nodes)})
     return tuple(found[node] for node in range(max(found, default=-1) + 1))
