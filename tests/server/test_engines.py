@@ -114,6 +114,22 @@ def test_a_restart_keeps_both_and_the_loss_of_one_spares_the_other(pair):
         eventually(lambda: len(pair.find_engines()) == 2)
 
 
+def test_after_a_change_of_their_number_old_and_new_sandboxes_are_found(pair):
+    with pair.connect() as host:
+        old = [host.sandbox() for _ in range(2)]
+        pair.kill(signal.SIGTERM)
+        pair.settings["engines"] = 1
+        pair.start()
+        with pair.connect() as other:
+            new = other.sandbox()
+            assert host.attach(new.id).exec("true").exit_code == 0
+            assert [other.attach(box.id).exec("true").exit_code for box in old] == [0, 0]
+        pair.kill(signal.SIGTERM)
+        pair.settings["engines"] = 2
+        pair.start()
+        assert set(slots([host.sandbox() for _ in range(3)])) == {0, 1}
+
+
 @pytest.mark.parametrize(
     ("cpus", "quota", "settings", "count"),
     [

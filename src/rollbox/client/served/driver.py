@@ -127,7 +127,7 @@ class ServedDriver:
         async with self._opening:
             if self._closed:
                 raise SandboxClosed("the host is closed")
-            if link := self._links.get(engine) or self._slots.get(engine) if engine else self._newest:
+            if link := (self._links.get(engine) or self._slots.get(engine)) if engine else self._newest:
                 return link
             patient &= asyncio.get_running_loop().time() - asked < self._patience
             link = await Link(self._dial, self._patience, engine).open(patient)
@@ -200,9 +200,8 @@ class ServedDriver:
         slot = self._slot_for(request, key := _naming.get().key)
         if key and (earlier := await self._on_older("made", key, slot=slot)):
             return earlier[0]
-        return (await self.on_newest(lambda link: self.make(link, "create", known_to(request, link)), slot))[
-            0
-        ]
+        made = await self.on_newest(lambda link: self.make(link, "create", known_to(request, link)), slot)
+        return made[0]
 
     async def prewarm(self, request: SandboxRequest, count: int) -> int:
         """Each engine keeps its share, beginning with the one that the next sandbox will come from."""
@@ -225,8 +224,9 @@ class ServedDriver:
     async def find(self, sandbox_id: str) -> ServedHandle:
         slots = range(await self._count_slots())
         slot = next((slot for slot in slots if sandbox_id.startswith(id_prefix(slot))), 0)
-        found = await self.on_newest(lambda link: self._look(link, "find", sandbox_id), slot)
-        if not (found := found or await self._on_older("find", sandbox_id, slot=slot)):
+        look = functools.partial(self.on_newest, lambda link: self._look(link, "find", sandbox_id), slot)
+        # Again at the end, since asking for the others is what reveals that this one has been replaced.
+        if not (found := await look() or await self._on_older("find", sandbox_id, slot=slot) or await look()):
             raise SandboxClosed(f"this host has no live sandbox {sandbox_id!r}")
         return found[0]
 
