@@ -87,9 +87,14 @@ data "aws_iam_policy_document" "worker" {
     resources = ["*"]
   }
 
+  # As it leaves, it calls off launches that found no capacity, and wakes another for a job that has just come.
   statement {
-    sid       = "StopItself"
-    actions   = ["autoscaling:SetInstanceProtection", "autoscaling:TerminateInstanceInAutoScalingGroup"]
+    sid = "StopItself"
+    actions = [
+      "autoscaling:SetDesiredCapacity",
+      "autoscaling:SetInstanceProtection",
+      "autoscaling:TerminateInstanceInAutoScalingGroup",
+    ]
     resources = [local.group_arn]
 
     condition {

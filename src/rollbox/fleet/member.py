@@ -1,15 +1,17 @@
 """A worker's place in its group: protected while it is busy, and gone with a decrement once it is drained."""
 
-import contextlib
+import itertools
 import sys
+from collections.abc import Callable
 
 from rollbox.aws.clients import client, explained
 from rollbox.aws.metadata import Metadata
 from rollbox.errors import RollboxError
 from rollbox.fleet import waker
 from rollbox.fleet.group import Group, Instance, Shape, find_member
-from rollbox.fleet.link import Link, forget, read_demand, read_link, wake
-from rollbox.jobs.store import Store
+from rollbox.fleet.link import Link, forget, read_link, wake
+from rollbox.jobs import layout
+from rollbox.jobs.store import Store, entries
 
 _LONGEST_REASON = 8192
 
@@ -22,10 +24,11 @@ class Member:
         self._group = Group(link.group, link.region)
         # A retry after a lost reply could take a second place off the group, and with it another worker.
         self._once = client("autoscaling", region=link.region, attempts=1)
-        self._has_worked = self._has_lingered = False
+        self._has_worked = False
+        self._passed_over: set[str] = set()
 
     def may_claim(self) -> bool:
-        self._has_lingered = False
+        self._passed_over = set()
         shape, me = self._look()
         if me is None or me.state != "InService":
             return False
@@ -45,22 +48,29 @@ class Member:
             self._protect(False, me)
 
     def drained(self, pending: int) -> bool:
-        listed = read_demand(self._store).pending
-        if listed > pending and not self._has_lingered:
+        keys = (entry.key for entry in entries(self._store, layout.PENDING))
+        listed = set(itertools.islice((key for key in keys if not layout.is_hidden(key)), waker.MOST_JOBS))
+        if len(listed) > pending and not listed <= self._passed_over:
             # A job has just come. If the worker passes that over too, it must not be billed for ever.
-            self._has_lingered = True
+            self._passed_over = listed
             return False
         if listed:
-            self._store.put(f"{waker.UNFIT}{listed}", self.instance_id.encode())
+            self._store.put(f"{waker.UNFIT}{len(listed)}", self.instance_id.encode())
         if self._has_worked:
             forget(self._store, waker.BROKEN)
             self._has_worked = False
-        if not self._leave():
-            return False
-        # A job that came in the last moment found this worker still counted, and woke nobody.
-        with contextlib.suppress(RollboxError):
-            wake(self._store, self._link, self._group)
-        return True
+        _or_tell(self._call_off_launches)
+        left = self._leave()
+        # A job that came in the last moment found this worker and those places still counted, and woke nobody.
+        _or_tell(lambda: wake(self._store, self._link, self._group))
+        return left
+
+    def _call_off_launches(self) -> None:
+        """Places that EC2 had no capacity for would be filled, and billed, after the work is done."""
+        shape, me = self._look()
+        size = max(shape.least, sum(each.counts for each in shape.instances))
+        if me and me.state == "InService" and size < shape.desired:
+            self._group.resize(size)
 
     def broken(self, reason: str) -> None:
         try:
@@ -99,6 +109,13 @@ class Member:
                 InstanceIds=[self.instance_id],
                 ProtectedFromScaleIn=protected,
             )
+
+
+def _or_tell(resize: Callable[[], object]) -> None:
+    try:
+        resize()
+    except RollboxError as error:
+        print(f"rollbox: warning: {error}", file=sys.stderr)
 
 
 def _is_too_large(shape: Shape) -> bool:

@@ -82,13 +82,18 @@ def handler(event: object, context: object) -> dict[str, Any]:
             objects = (each for each in page.get("Contents", ()) if not each["Key"].endswith("/"))
             yield from ((each["Key"], each["LastModified"].timestamp()) for each in objects)
 
-    [group] = autoscaling.describe_auto_scaling_groups(AutoScalingGroupNames=[name])["AutoScalingGroups"]
-    desired = group["DesiredCapacity"]
+    def sizes() -> tuple[int, int]:
+        [group] = autoscaling.describe_auto_scaling_groups(AutoScalingGroupNames=[name])["AutoScalingGroups"]
+        return group["DesiredCapacity"], group["MaxSize"]
+
+    desired, most = sizes()
     report = {"was": desired, "desired": desired}
     # A matrix of a thousand jobs is a thousand events, and most find the group at its ceiling.
-    if desired < group["MaxSize"]:
+    if desired < most:
         demand = read_demand(listing)
-        size = demand.size(desired, group["MaxSize"], int(os.environ["JOBS_PER_WORKER"]))
+        # Again, or this call would undo what another set while it was listing.
+        desired, most = sizes()
+        size = demand.size(desired, most, int(os.environ["JOBS_PER_WORKER"]))
         if size > desired:
             autoscaling.set_desired_capacity(AutoScalingGroupName=name, DesiredCapacity=size)
         report |= {"desired": size, **demand._asdict()}

@@ -113,6 +113,37 @@ def test_a_job_that_comes_as_the_last_worker_leaves_is_not_stranded(cloud, front
     assert cloud.desired(group) == 1 and worker.instance_id not in cloud.members(group)
 
 
+def test_a_second_late_job_is_not_taken_for_one_that_fits_no_worker(cloud, store, linked):
+    [worker] = members(cloud, store, linked(1))
+    drop(store, "first.sh")
+    assert not worker.drained(0)
+    store.delete(layout.PENDING + "first.sh")
+    drop(store, "second.sh")
+    assert not worker.drained(0)
+    assert not list(entries(store, waker.UNFIT))
+
+
+def test_a_drained_worker_calls_off_launches_that_found_no_capacity(cloud, front, store, linked):
+    [worker] = members(cloud, store, group := linked(1))
+    front.shortfall = 2
+    front.after = lambda action, _: action == "SetDesiredCapacity" and setattr(front, "shortfall", 0)
+    assert worker.drained(0)
+    assert [call["DesiredCapacity"] for call in front.made("SetDesiredCapacity")] == ["1"]
+    assert cloud.desired(group) == 0
+
+
+def test_a_slow_waker_does_not_undo_a_quick_one(cloud, store, linked, monkeypatch):
+    group, read_demand = linked(0, most=3), waker.read_demand
+    drop(store, "a.sh")
+
+    def overtaken(listing):
+        cloud.groups.set_desired_capacity(AutoScalingGroupName=group, DesiredCapacity=2)
+        return read_demand(listing)
+
+    monkeypatch.setattr(waker, "read_demand", overtaken)
+    assert run_lambda(store, group, monkeypatch) == cloud.desired(group) == 2
+
+
 def test_a_job_that_fits_no_worker_wakes_one_once(cloud, store, linked, fleet, monkeypatch):
     drop(store, "needs-eight-gpus")
     [worker] = members(cloud, store, group := linked(1))

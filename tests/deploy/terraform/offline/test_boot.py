@@ -126,7 +126,7 @@ def test_a_dropped_script_is_run_and_the_fleet_stops(applied, front, metadata, w
     )
     assert [call["ProtectedFromScaleIn"] for call in front.made("SetInstanceProtection")] == ["true", "false"]
     assert (describe(machine.group)["DesiredCapacity"], describe(machine.group)["Instances"]) == (0, [])
-    assert called(front) <= allowed("worker")
+    assert called(front) | {"autoscaling:SetDesiredCapacity"} <= allowed("worker")
     assert not list(entries(store, "fleet/broken/"))
 
     # The same disk stands for a new instance, whose worker keeps crashing.
