@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from rollbox._version import __version__
@@ -55,12 +56,25 @@ def client(
 def _session() -> tuple[Any, dict[str, str]]:
     """Shared, since each session parses the service models and fetches credentials again."""
     import boto3
+    import botocore.session
 
     key = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
     if key not in _sessions:
         _sessions.clear()
-        _sessions[key] = boto3.Session()
+        core = botocore.session.get_session()
+        core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
+        _sessions[key] = boto3.Session(botocore_session=core)
     return _sessions[key], dict(key)
+
+
+def _parse_time(value: Any) -> Any:
+    """botocore's own parser takes more than half of the CPU time of a listing."""
+    if isinstance(value, str) and value.endswith("Z"):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(value)
+    from botocore.utils import parse_timestamp
+
+    return parse_timestamp(value)
 
 
 def error_code(error: BaseException) -> str:

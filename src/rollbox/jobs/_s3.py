@@ -11,13 +11,14 @@ from typing import Any
 from rollbox.aws.clients import client, error_code, explained
 from rollbox.errors import Fault, InvalidInput, RollboxError, Unsupported
 from rollbox.jobs.store import PAGE, Entry, Sink, Source
-from rollbox.spec import MIB
+from rollbox.spec import KIB, MIB
 
 _MISSING = ("NoSuchKey", "404")
 _BAD_KEY = ("KeyTooLong", "XMinioInvalid", "InvalidObjectName", "InvalidURI", "EntityTooLarge")
 _PART = 8 * MIB
 _PARTS = 9000
 _PARTS_AT_ONCE = 4
+_SMALL = 32 * KIB
 
 
 class _Forward:
@@ -31,6 +32,12 @@ class _Forward:
         return data + self._rest.read(size - len(data))
 
 
+def _send_at_once(params: dict[str, Any], **_: object) -> None:
+    """botocore asks leave to send every body, which for a record is a round trip for nothing."""
+    if isinstance(body := params.get("body"), io.BytesIO) and len(body.getvalue()) <= _SMALL:
+        params["headers"].pop("Expect", None)
+
+
 class S3Store:
     renames = False
 
@@ -42,6 +49,7 @@ class S3Store:
         self.url = f"s3://{bucket}/{self.prefix}".rstrip("/")
         self._client = client("s3", attempts=3, connections=32)
         self._client.meta.events.register("after-call.s3", self._note_time)
+        self._client.meta.events.register_last("before-call.s3", _send_at_once)
         self._time = 0.0
 
     def _note_time(self, http_response: Any, **_: object) -> None:
