@@ -8,14 +8,9 @@ from pathlib import Path
 
 import pytest
 
-import rollbox
 from rollbox import Fault, JobQueue
-from rollbox.jobs.access import Secrets
-from rollbox.jobs.scratch import Scratch
-from rollbox.jobs.site import Site, WorkerOptions
-from rollbox.jobs.worker import Worker
 from rollbox.machine.ids import find_ids
-from tests.jobs.workers import Workers, has_said, log_of, outputs, until
+from tests.jobs.workers import Workers, has_said, log_of, outputs, until, worker_here
 from tests.support.gpus import FakeGpus
 from tests.support.timing import scaled
 
@@ -99,8 +94,6 @@ async def test_the_fleet_is_asked_before_a_claim_and_told_when_the_worker_is_idl
             calls.append(("drained", pending))
             return True
 
-    async with rollbox.aio.connect(settings={"runtime_dir": tmp_path / "runtime"}) as host:
-        scratch = Scratch(str(tmp_path), queue.url)
-        site = Site(queue._store, host, scratch, WorkerOptions(idle=0), Secrets(), None)
-        assert await asyncio.wait_for(Worker(site, await host.info(), Hooks()).run(), scaled(60)) == ""
+    async with worker_here(queue._store, tmp_path, hooks=Hooks(), idle=0) as (_, ended):
+        assert await asyncio.wait_for(ended, scaled(60)) == ""
     assert calls == [("may_claim", "pending")] * 3 + [("idle", "done"), ("drained", 0)]

@@ -1,5 +1,6 @@
-"""Real workers, as processes."""
+"""Real workers, as processes or in this one."""
 
+import asyncio
 import contextlib
 import os
 import subprocess
@@ -7,8 +8,13 @@ import sys
 import time
 from pathlib import Path
 
+import rollbox
 from rollbox.jobs import layout
+from rollbox.jobs.access import Secrets
+from rollbox.jobs.scratch import Scratch
+from rollbox.jobs.site import Site, WorkerOptions
 from rollbox.jobs.store import entries
+from rollbox.jobs.worker import Worker
 from tests.support.timing import eventually, scaled
 
 
@@ -48,6 +54,19 @@ class Workers(contextlib.ExitStack):
 
     def on_disk(self, pattern="*", machine="a"):
         return list((self.folder / machine).glob(f"rollbox-jobs-*/{pattern}"))
+
+
+@contextlib.asynccontextmanager
+async def worker_here(store, folder, settings=None, *, hooks=None, role=None, **options):
+    """Gives its host, and its task, which begins at the caller's first await."""
+    async with rollbox.aio.connect(settings={"runtime_dir": folder / "runtime", **(settings or {})}) as host:
+        site = Site(store, host, Scratch(str(folder), store.url), WorkerOptions(**options), Secrets(), role)
+        task = asyncio.create_task(Worker(site, await host.info(), hooks).run())
+        try:
+            yield host, task
+        finally:
+            site.stop("the test is over")
+            await task
 
 
 def until(name="open"):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -23,8 +24,9 @@ _NOTES = 20
 
 
 class Attempt:
-    def __init__(self, site: Site, job: Job, spool: Spool) -> None:
+    def __init__(self, site: Site, job: Job, spool: Spool, claimed_at: float = -math.inf) -> None:
         self.job = job
+        self._claimed_at = claimed_at
         self.waits_for_room = False
         self._site, self._spool = site, spool
         store, folder = site.store, layout.attempt_folder(job.id, job.attempt)
@@ -46,6 +48,11 @@ class Attempt:
         self._check()
         if self._site.stopping.is_set() and not self._finishing:
             raise Abandoned
+
+    @property
+    def _is_young(self) -> bool:
+        """No other worker can have taken it yet, so a short job is spared the requests that ask."""
+        return time.monotonic() - self._claimed_at < self.job.lease / 2
 
     async def _is_mine(self) -> bool:
         if not self._successor:
@@ -100,8 +107,9 @@ class Attempt:
             started()
         await execution.furnish()
         # The claim's reply, or this worker, may have been held up for longer than the lease.
-        with contextlib.suppress(RollboxError):
-            await self._is_mine()
+        if not self._is_young:
+            with contextlib.suppress(RollboxError):
+                await self._is_mine()
 
     async def _execute(
         self, execution: Execution, helpers: list[asyncio.Task[None]], wake: Callable[[], None]
@@ -178,7 +186,8 @@ class Attempt:
 
     def _upload(self, outcome: Outcome) -> None:
         """Blocks. The checkpoint goes first, since a spot instance has two minutes."""
-        self._successor = self._successor or journal.at_step(self._site.store, self.job.id, self.job.step + 1)
+        if not self._successor and not self._is_young:
+            self._successor = journal.at_step(self._site.store, self.job.id, self.job.step + 1)
         self._check()
         # After a fault nobody can say that the folder is whole, so the last save stands.
         if self._began and outcome.cause not in ("", "lost"):

@@ -14,7 +14,7 @@ import time
 from rollbox.client.arguments import SandboxOptions
 from rollbox.client.process import Process
 from rollbox.client.sandbox import Sandbox
-from rollbox.errors import FileError, InvalidInput, RollboxError, Unsupported
+from rollbox.errors import Fault, FileError, InvalidInput, RollboxError, Unsupported
 from rollbox.jobs import access, code, layout, options, scripts, transfer
 from rollbox.jobs.logs import Log
 from rollbox.jobs.packing import Room
@@ -113,8 +113,20 @@ class Execution:
             if most != ("outbound",) and not {*spec.network} <= {*most, "none"}:
                 raise Unsupported(f"it gives jobs only the network {','.join(most)}")
             chosen["network"] = options.network_policy(spec.network)
-        self._box = await site.host.sandbox(spec.image, **chosen)
+        try:
+            self._box = await site.host.sandbox(spec.image, **chosen)
+        except InvalidInput:
+            await self._rule_out_the_worker()
+            raise
         self._tasks.append(asyncio.create_task(self._stay_alive(self._box)))
+
+    async def _rule_out_the_worker(self) -> None:
+        """Or a worker that has lost a mount would park every job of the queue as invalid."""
+        try:
+            box = await self._site.host.sandbox(**sandbox_options(self._site, self._spool, {}))
+        except InvalidInput as error:
+            raise Fault(str(error)) from None
+        await box.close()
 
     async def _stay_alive(self, box: Sandbox) -> None:
         with contextlib.suppress(RollboxError):

@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from rollbox.errors import Fault, RollboxError, Unsupported
+from rollbox.errors import Busy, Fault, RollboxError, Unsupported
 from rollbox.jobs.execution import OUT, copy_out, sandbox_options
 from rollbox.jobs.packing import Room
 from rollbox.jobs.records import Job, Spec
@@ -16,7 +16,7 @@ _WRITE = 'mkdir -p "$OUT" && echo ok > "$OUT/smoke"'
 
 
 async def smoke_test(site: Site, info: HostInfo, need: Room) -> str:
-    """What is wrong, or nothing."""
+    """What is wrong, or nothing. Raises `Busy` if the machine has no room to find out."""
     if "container" not in info.capabilities:
         return "; ".join(map(str, info.problems)) or "this machine can start no sandbox"
     if info.gpus and all(gpu.quarantine for gpu in info.gpus):
@@ -40,6 +40,8 @@ async def smoke_test(site: Site, info: HostInfo, need: Room) -> str:
             await site.patiently(
                 site.role.credentials, Job(id="smoke-test", name="", submitted=0, spec=Spec())
             )
+    except Busy:
+        raise
     except (RollboxError, OSError) as error:
         return str(error)
     finally:

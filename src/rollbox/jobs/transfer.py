@@ -1,6 +1,7 @@
 """Copies folders that a job writes to the store, and back. The job may be changing them, with any intent."""
 
 import contextlib
+import errno
 import hashlib
 import io
 import os
@@ -12,13 +13,15 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
-from rollbox.errors import InvalidInput
+from rollbox.errors import InvalidInput, Unsupported
 from rollbox.jobs import scripts
 from rollbox.jobs.store import Store
 
 _AT_ONCE = 4
 _DEEPEST = 100
 _NO_LINK = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+# What is wrong with the machine, and not with the file.
+_TROUBLES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 Stamp = tuple[int, int]
 """Size and mtime."""
@@ -64,11 +67,17 @@ class Folder:
         self.left_out = {}
         return dict(self._scan(None, self.path, ""))
 
+    def _leave_out(self, path: str, error: OSError) -> None:
+        """Trouble breaks the worker, since a job must not be published without outputs that it wrote."""
+        if error.errno in _TROUBLES:
+            raise error
+        self.left_out[path] = str(error.strerror)
+
     def _scan(self, parent: int | None, name: str, prefix: str) -> Iterator[tuple[str, Stamp]]:
         try:
             fd = _open(name, _NO_LINK | os.O_DIRECTORY, parent)
         except OSError as error:
-            self.left_out[prefix] = str(error.strerror)
+            self._leave_out(prefix, error)
             return
         try:
             for child in os.listdir(fd):
@@ -83,8 +92,8 @@ class Folder:
                         yield from self._scan(fd, child, f"{path}/")
                     else:
                         self.left_out[path] = f"it is more than {_DEEPEST} folders deep"
-        except PermissionError as error:
-            self.left_out[prefix] = str(error.strerror)
+        except OSError as error:
+            self._leave_out(prefix, error)
         finally:
             os.close(fd)
 
@@ -117,7 +126,7 @@ class Folder:
             try:
                 file = self._open(path)
             except OSError as error:
-                self.left_out[path] = str(error.strerror)
+                self._leave_out(path, error)
                 return
             with file:
                 info = os.fstat(file.fileno())
@@ -178,6 +187,25 @@ class Mirror:
         self.folder.send(changed, self._sent)
 
 
+def _unwritable(target: str, error: OSError) -> InvalidInput | Unsupported:
+    """A full disk is no fault of the job's, which another worker can run."""
+    kind = Unsupported if error.errno in _TROUBLES else InvalidInput
+    return kind(f"cannot write {target}: {error.strerror}")
+
+
+class _Writer:
+    """Keeps a store from taking this disk's errors for its own outage."""
+
+    def __init__(self, file: BinaryIO, target: str) -> None:
+        self._file, self._target = file, target
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._file.write(data)
+        except OSError as error:
+            raise _unwritable(self._target, error) from None
+
+
 def fetch(store: Store, folder: str, path: str, key: str) -> str | None:
     """Returns where the file now is, or None if the key has gone. A name in the store is nobody's to trust."""
     if {"", ".", ".."} & set(path.split("/")) or "\0" in path:
@@ -187,11 +215,11 @@ def fetch(store: Store, folder: str, path: str, key: str) -> str | None:
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         with open(partial, "xb") as file:
-            found = store.download(key, file)
+            found = store.download(key, _Writer(file, target))
         if found:
             os.replace(partial, target)
     except OSError as error:
-        raise InvalidInput(f"cannot write {target}: {error.strerror}") from None
+        raise _unwritable(target, error) from None
     finally:
         with contextlib.suppress(OSError):
             os.unlink(partial)

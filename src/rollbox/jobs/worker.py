@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from rollbox.errors import Fault, RollboxError
+from rollbox.errors import Busy, Fault, RollboxError
 from rollbox.jobs import journal, layout, records
 from rollbox.jobs.attempt import Attempt, describe
 from rollbox.jobs.claims import Claimer, Reaper
@@ -112,7 +112,14 @@ class Worker:
         self._info = await self._site.host.info()
         self._machine = machine_of(self._info, self._options.share_cost)
         need = self._machine.need(Ask()) or self._machine.room
-        if problem := await smoke_test(self._site, self._info, need):
+        try:
+            problem = await smoke_test(self._site, self._info, need)
+        except Busy as error:
+            # Other workers' jobs have every core, which says nothing against this one.
+            self._reason = f"its smoke test waits for room: {error}"
+            await pause(_POLL_SECONDS, self._site.stopping)
+            return
+        if problem:
             self._break(f"its smoke test failed: {problem}")
         self._proven = True
         self._idle_since = time.monotonic()
@@ -164,6 +171,7 @@ class Worker:
             if not self._protected:
                 self._reason = "its fleet holds it back"
                 return False
+        asked = time.monotonic()
         # The same claim is repeated until its fate is known. If this worker stops first, the lease runs out.
         claiming = asyncio.create_task(site.patiently(claimer.claim, choice.ticket))
         await site.unless_stopped(asyncio.wait([claiming]))
@@ -171,7 +179,7 @@ class Worker:
         if not claiming.done():
             claiming.cancel()
         elif job := claiming.result():
-            await self._start(job, choice)
+            await self._start(job, choice, asked)
         return True
 
     def _why_not(self) -> str:
@@ -187,12 +195,12 @@ class Worker:
                 log.warning("%s", error)
             raise
 
-    async def _start(self, job: Job, choice: Choice) -> None:
+    async def _start(self, job: Job, choice: Choice, claimed_at: float) -> None:
         site = self._site
         log.info("%s starts%s", job.id, f", attempt {job.attempt}" * (job.attempt > 1))
         try:
             (spool := site.scratch.new()).note(job)
-            attempt = Attempt(site, job, spool)
+            attempt = Attempt(site, job, spool, claimed_at)
         except OSError as error:
             self._break(f"it cannot write in {site.scratch.path}: {error.strerror}")
             back = records.ended(job, Outcome("interrupted", f"{self.name} is broken: {self._broken}"))

@@ -1,15 +1,18 @@
 """MinIO's token service enforces a session policy as AWS's does. It does not look at the role."""
 
+import asyncio
 import json
 
 import pytest
 
 from rollbox import JobQueue, Unsupported
 from rollbox.aws.clients import client
-from rollbox.jobs.access import Secrets
+from rollbox.jobs import access
+from rollbox.jobs.access import Role, Secrets
 from rollbox.jobs.store import entries, read
-from tests.jobs.workers import Workers, log_of, outputs
+from tests.jobs.workers import Workers, log_of, outputs, worker_here
 from tests.support import moto
+from tests.support.timing import scaled
 
 ROLE = "arn:aws:iam::123456789012:role/jobs"
 # It asks boto3 for the credentials, as a job's code would, and hands them to the test.
@@ -58,6 +61,32 @@ def test_a_job_gets_credentials_for_its_own_folder_and_the_datasets(minio, tmp_p
     assert not may(s3.put_object, Bucket=data_bucket, Key="public/b")
     assert not may(s3.put_object, Bucket=bucket, Key="team/queue/pending/more.sh")
     assert not may(s3.put_object, Bucket=bucket, Key=f"team/runs/{job.id}/result.json")
+
+
+async def test_a_long_job_gets_new_credentials(minio, tmp_path, monkeypatch):
+    monkeypatch.setattr(access, "REFRESH_SECONDS", 0.2)
+    queue, path = JobQueue(minio.bucket()), f"{access.AWS_FOLDER}/credentials.json"
+    [job] = queue.submit(
+        f'old=$(cat {path}); while [ "$old" = "$(cat {path})" ]; do sleep 0.1; done; cat {path}'
+    )
+    async with worker_here(queue._store, tmp_path, role=Role(ROLE, queue.url, []), until_empty=True) as (
+        _,
+        ended,
+    ):
+        await asyncio.wait_for(ended, scaled(60))
+    given = json.loads(log_of(queue, job))
+    assert (given["SecretAccessKey"], given["SessionToken"]) == ("[secret]", "[secret]")
+
+
+@pytest.mark.long
+def test_a_job_has_the_workers_network_or_less(tmp_path):
+    queue, show = JobQueue(tmp_path / "queue"), "grep -c : /proc/net/dev"
+    jobs = [queue.submit(show, network=each)[0] for each in (None, "none", "outbound")]
+    with Workers(queue.url, tmp_path) as workers:
+        workers.drain("--network=192.0.2.0/24")
+    usual, none, wider = map(queue.get, jobs)
+    assert int(log_of(queue, usual)) > int(log_of(queue, none))
+    assert (wider.state, wider.cause) == ("pending", "declined")
 
 
 @pytest.mark.long
