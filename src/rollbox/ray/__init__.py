@@ -51,7 +51,8 @@ def connect(
         settings=settings, name=name, patience=patience,
     )  # fmt: skip
     # On the caller's thread, as if it had called ray.init() itself.
-    _cluster.start_ray(None)
+    ray = _cluster.start_ray(None)
+    _cluster.lend_cpus(ray, name, terms_of(cpus_per_node, gpus_per_node, engines_per_node, settings))
     host = sync.Host(sync.run(opening))
     atexit.register(host.close)
     return host

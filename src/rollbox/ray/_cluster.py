@@ -23,7 +23,7 @@ _STRAGGLER_SECONDS = 30.0
 _GOODBYE_SECONDS = 2.0
 _PAUSE = 0.1
 # Ray tells of CPUs that have been given back a little later, and the registrar looks again after two seconds.
-_FULL_SECONDS = 5.0
+_FULL_SECONDS = 10.0
 
 _starting = threading.Lock()
 
@@ -66,6 +66,37 @@ def shut_down(name: str) -> None:
         except ray.exceptions.GetTimeoutError:
             raise Fault(f"the engines did not stop in {_START_SECONDS:g} s") from None
         ray.kill(registrar)
+
+
+def _find(ray: Any, name: str, terms: Terms) -> Any:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from rollbox.ray._registrar import NAMESPACE, Registrar
+
+    with contextlib.suppress(ValueError):
+        return ray.get_actor(name, NAMESPACE)
+    # This node is the one that is known to have this release.
+    here = ray.get_runtime_context().get_node_id()
+    options = {
+        "name": name,
+        "namespace": NAMESPACE,
+        "lifetime": "detached",
+        "get_if_exists": True,
+        "num_cpus": 0,
+        "max_restarts": -1,
+        "max_task_retries": -1,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=True),
+    }
+    return ray.remote(Registrar).options(**options).remote(name, encode(terms), os.urandom(32))
+
+
+def lend_cpus(ray: Any, name: str, terms: Terms) -> None:
+    """Tasks that all connect at once hold every CPU. Ray frees a task's only while its own thread is in `get`."""
+    # Joining comes next, and says what is wrong.
+    with contextlib.suppress(Exception):
+        context = ray.get_runtime_context()
+        if context.worker.mode == ray.WORKER_MODE and not context.get_actor_id():
+            ray.get(_find(ray, name, terms).started.remote(encode(terms)), timeout=_START_SECONDS)
 
 
 class _Ended(Fault):
@@ -113,30 +144,8 @@ class RayCluster(Cluster):
         kept = [node for node in self.roster.nodes if node.id not in known] if roster.starting else []
         return Roster(roster.nodes + kept, roster.problems, roster.starting)
 
-    def _find(self) -> Any:
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-        from rollbox.ray._registrar import NAMESPACE, Registrar
-
-        with contextlib.suppress(ValueError):
-            return self._ray.get_actor(self._name, NAMESPACE)
-        # This node is the one that is known to have this release.
-        here = self._ray.get_runtime_context().get_node_id()
-        options = {
-            "name": self._name,
-            "namespace": NAMESPACE,
-            "lifetime": "detached",
-            "get_if_exists": True,
-            "num_cpus": 0,
-            "max_restarts": -1,
-            "max_task_retries": -1,
-            "scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=True),
-        }
-        actor = self._ray.remote(Registrar).options(**options)
-        return actor.remote(self._name, encode(self._terms), os.urandom(32))
-
     async def _enrol(self) -> bool:
-        self._registrar = await asyncio.to_thread(self._find)
+        self._registrar = await asyncio.to_thread(_find, self._ray, self._name, self._terms)
         if (version := await self._call("version", seconds=_START_SECONDS)) != __version__:
             raise Unsupported(
                 f"the cluster runs rollbox {version}, and this is {__version__}. "

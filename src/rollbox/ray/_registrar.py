@@ -34,6 +34,8 @@ _SILENT_SECONDS = 10.0
 _START_SECONDS = 120.0
 _FIRST_RETRY, _LONGEST_RETRY = 2.0, 120.0
 _STOP_SECONDS = 30.0
+_FULL_SECONDS = 15.0
+_PAUSE = 0.1
 
 
 class _Member:
@@ -102,7 +104,11 @@ class Registrar:
         return encode((None, unmet) if unmet else (self._secret, []))
 
     def _heard(self, caller: str) -> None:
-        self._callers[caller] = self._wanted = time.monotonic()
+        self._callers[caller] = time.monotonic()
+        self._want()
+
+    def _want(self) -> None:
+        self._wanted = time.monotonic()
         self._running = self._running or asyncio.create_task(self._run())
 
     async def read(self, caller: str) -> bytes:
@@ -118,6 +124,20 @@ class Registrar:
             problems = [each.problem for each in members if each.problem and not each.standing]
             self._roster = encode(Roster(nodes, problems, len(members) - len(nodes) - len(problems)))
         return self._roster
+
+    async def started(self, terms: bytes) -> None:
+        """Returns when a node has engines, or when waiting would not give it any."""
+        if self._stopping or decode(terms, Terms).unmet_by(self._terms):
+            return
+        self._want()
+        await self._listed.wait()
+        full_until, members = time.monotonic() + _FULL_SECONDS, self._members.values()
+        while not self._stopping and not any(each.standing for each in members):
+            names = {each.problem and each.problem.name for each in members}
+            if None not in names and ("node-full" not in names or time.monotonic() > full_until):
+                return
+            self._want()
+            await asyncio.sleep(_PAUSE)
 
     async def leave(self, caller: str) -> None:
         self._callers.pop(caller, None)
@@ -223,9 +243,15 @@ class Registrar:
         member.finding = asyncio.ensure_future(asyncio.to_thread(self._actor, member))
         member.actor = await asyncio.shield(member.finding)
         if not member.actor:
-            fix = "end some Ray tasks or actors there, or ask for less with cpus_per_node= and gpus_per_node="
+            fix = (
+                "call rollbox.ray.connect() before your tasks and actors take them all, "
+                "or ask for less with cpus_per_node= and gpus_per_node="
+            )
             member.fail("node-full", f"Ray has too few CPUs or GPUs free there. Fix: {fix}")
             return False
+        if member.problem and member.problem.name == "node-full":
+            # It is starting now, and a caller must wait for it.
+            member.problem = self._roster = None
         version = await asyncio.wait_for(_answer(member.actor.version.remote()), _START_SECONDS)
         if version != __version__:
             raise Unsupported(

@@ -46,6 +46,17 @@ def test_a_sandbox_is_passed_between_tasks_and_ray_gets_its_cpus_back(cluster):
 
 
 @pytest.mark.long
+def test_tasks_that_hold_every_cpu_can_be_the_first_to_connect(cluster):
+    @ray.remote(num_cpus=2)
+    def inside():
+        with rollbox.ray.connect() as host, host.sandbox() as box:
+            return box.exec("echo hi").stdout
+
+    assert ray.get(inside.remote(), timeout=scaled(120)) == b"hi\n"
+    rollbox.ray.shutdown()
+
+
+@pytest.mark.long
 def test_idle_engines_give_way_to_other_terms_and_end_by_themselves(cluster):
     rollbox.ray.connect().close()
     with rollbox.ray.connect(cpus_per_node="all", engines_per_node=2) as host:
