@@ -14,13 +14,17 @@ import pytest_asyncio
 from human_eval.data import read_problems
 
 import rollbox
+from rollbox.client.cluster.driver import ClusterDriver
 from rollbox.client.served.link import Link
+from rollbox.ray import _borrowed
 from rollbox.server.cluster import door
 from rollbox.server.control import Admission
 from rollbox.server.serve import serve
 from rollbox.server.tokens import Token
 from rollbox.settings import load_settings
 from tests.cluster.local import local_cluster
+from tests.support import tiny_images
+from tests.support.registry import run_registry
 from tests.support.shell_image import shell_image
 from tests.support.timing import aeventually, scaled
 
@@ -146,6 +150,44 @@ async def test_a_tenant_keeps_its_images_and_its_quota_across_nodes(cluster, hos
         await cluster.report(name)
 
 
+async def test_a_name_that_another_tenant_has_on_one_node_does_not_change_the_image(cluster, host, tmp_path):
+    with run_registry(tmp_path) as registry:
+        name = registry.push("trusted:1", shell_image([tiny_images.file("marker", "the registry's")]))
+        trusted = shell_image([tiny_images.file("marker", "the operator's")]).save(tmp_path / "image.tar")
+        settings = {each: str(cluster.folder / "a" / each) for each in ("home", "runtime_dir", "disk_dir")}
+        async with rollbox.aio.connect(settings=settings) as operator:
+            await operator.images.load(trusted, name)
+        one, other = (Token(each, "", registries=(registry.address,)) for each in ("one", "other"))
+        async with cluster.host(token=one) as first, cluster.host(token=other) as second:
+            with pytest.raises(rollbox.InvalidInput, match="the operator's image"):
+                await first.images.pull(name)
+            for box in (await on_each(cluster, second, name)).values():
+                assert await box.read("/marker") == b"the operator's"
+            for box in await second.sandboxes():
+                await box.close()
+
+
+async def test_a_node_that_cannot_start_sandboxes_does_not_draw_them_all(cluster, host, monkeypatch):
+    make, refused = ClusterDriver.make, []
+
+    async def fail_on_a(driver, link, *arguments):
+        if cluster.engines[link.engine].id in broken:
+            refused.append(link.engine)
+            raise rollbox.Fault("no space left on device")
+        return await make(driver, link, *arguments)
+
+    broken = {"a"}
+    monkeypatch.setattr(ClusterDriver, "make", fail_on_a)
+    assert [cluster.node_of(await host.sandbox()) for _ in range(4)] == ["b"] * 4
+    assert len(refused) == 1
+    broken = {"a", "b"}
+    with pytest.raises(rollbox.Fault, match="no space left"):
+        await host.sandbox()
+    assert len(refused) == 3
+    broken = {"b"}
+    assert cluster.node_of(await host.sandbox()) == "a"
+
+
 async def test_a_node_lets_nobody_in_without_the_secret(cluster, host):
     [(engine, port)] = cluster.nodes["a"].engines.items()
 
@@ -213,6 +255,25 @@ async def test_a_silent_node_keeps_nobody_past_a_deadline(cluster):
         assert (await (await host.attach(boxes["a"].id)).exec("echo on")).stdout == b"on\n"
         for box in await host.sandboxes():
             await box.close()
+
+
+@pytest.mark.slow
+async def test_a_passed_sandbox_is_closed_without_waiting_for_its_silent_node(cluster, monkeypatch):
+    async with cluster.host(patience=600) as host:
+        box = await host.sandbox()
+        monkeypatch.setattr("rollbox.client.cluster.peers._SUSPECT_SECONDS", 0.5)
+        monkeypatch.setattr(_borrowed, "_drivers", {})
+        engine = cluster.process_of(cluster.node_of(box))
+        engine.send_signal(signal.SIGSTOP)
+        try:
+            await asyncio.wait_for(pickle.loads(pickle.dumps(box)).close(), scaled(10))
+        finally:
+            engine.send_signal(signal.SIGCONT)
+
+        async def is_closed():
+            return box.id not in [each.id for each in await host.sandboxes()]
+
+        await aeventually(is_closed, 60)
 
 
 @pytest.mark.slow

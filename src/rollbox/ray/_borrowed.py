@@ -4,7 +4,6 @@ Unpickling does no I/O, since Ray may do it on an event loop or under a lock. Th
 """
 
 import asyncio
-import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -13,9 +12,9 @@ from typing import Any
 from rollbox.client.cluster.driver import ClusterDriver
 from rollbox.client.cluster.roster import ENGINE_DIGITS, Directory, Node, Roster
 from rollbox.client.driver import Handle
-from rollbox.client.served.protocol import Details, Moved, decode, encode, status_of
+from rollbox.client.served.protocol import Details, decode, encode, status_of
 from rollbox.engine.requests import ForkRequest, JobRequest
-from rollbox.errors import Fault, SandboxClosed
+from rollbox.errors import Fault
 from rollbox.guest.job import Ending, Job
 from rollbox.images.image import Image, ImageConfig
 from rollbox.server.cluster import door
@@ -74,10 +73,14 @@ class Borrowed:
     def __reduce__(self) -> Any:
         return self._found.__reduce__() if self._found else (Borrowed, (self._packed,))
 
+    def _driver(self) -> _Driver:
+        key = os.getpid(), asyncio.get_running_loop(), self.info.id[:ENGINE_DIGITS]
+        driver = _drivers[key] = _drivers.get(key) or _Driver(key[2], *self._way)
+        return driver
+
     async def _handle(self) -> Handle:
         if not self._found:
-            key = os.getpid(), asyncio.get_running_loop(), self.info.id[:ENGINE_DIGITS]
-            driver = _drivers[key] = _drivers.get(key) or _Driver(key[2], *self._way)
+            driver = self._driver()
             driver.finding += 1
             try:
                 self._found = await driver.find(self.info.id)
@@ -120,5 +123,7 @@ class Borrowed:
         return await (await self._handle()).fork(request)
 
     async def close(self) -> None:
-        with contextlib.suppress(SandboxClosed, Moved):
-            await (await self._handle()).close()
+        if self._found:
+            await self._found.close()
+        else:
+            await self._driver().peers.get(self.info.id[:ENGINE_DIGITS]).close_sandbox(self.info.id)

@@ -2,7 +2,6 @@
 
 import asyncio
 import builtins
-import contextlib
 import functools
 import random
 import re
@@ -29,6 +28,9 @@ from rollbox.spec import HostInfo
 _ID = re.compile("[0-9a-f]{20}")
 _MOST_TRIES = 8
 _REPLACEMENT_WAITS = 60
+# A fault may be the request's, such as a registry that is down, and then every node would have it.
+_MOST_FAULTS = 3
+_AILING_SECONDS = 30.0
 # Beyond this, `info` goes by the nodes' last reports.
 _MOST_ASKED = 32
 _MOST_NEEDS = 256
@@ -61,11 +63,7 @@ class ClusterHandle(ServedHandle):
         if not self._closed:
             self._closed = True
             self._driver.added[self.peer.node.id] -= 1
-        closing = self.link.begin("close", None, self.info.id)
-        closing.add_done_callback(lambda _: closing.exception())
-        # A silent node closes it when it hears of this, or when the session lapses.
-        with contextlib.suppress(SandboxClosed, Moved):
-            await self.peer.unless_silent(asyncio.shield(closing))
+        await self.peer.close_sandbox(self.info.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self._driver.pickler:
@@ -92,6 +90,8 @@ class ClusterDriver(ServedDriver):
         self._coming: defaultdict[str, builtins.list[Need]] = defaultdict(builtins.list)
         self._candidates: dict[Need, builtins.list[Node]] = {}
         self._shunned: frozenset[str] = frozenset()
+        self._ailing: dict[str, float] = {}
+        """Engines that failed to start a sandbox which another then started, and until when they come last."""
         # Its own, so that it neither follows nor disturbs a trainer's seed.
         self._chance = random.Random()
 
@@ -162,13 +162,15 @@ class ClusterDriver(ServedDriver):
             for engine, made in (await self._on_each("made", key)).items():
                 if made:
                     return await self.peers.ask(engine, create)
-        failed: dict[str, Moved] = {}
-        waits = _REPLACEMENT_WAITS
-        while len(failed) < _MOST_TRIES:
+        failed: dict[str, Fault] = {}
+        faulty: builtins.list[Node] = []
+        waits, now = _REPLACEMENT_WAITS, asyncio.get_running_loop().time
+        while len(failed) < _MOST_TRIES and len(faulty) < _MOST_FAULTS:
             fitting = await self._fitting(need)
-            if not (nodes := placement.without(fitting, failed) if failed else fitting):
+            passed = {*failed, *(engine for node in faulty for engine in node.engines)}
+            if not (nodes := placement.without(fitting, passed) if passed else fitting):
                 # An engine that has died is soon replaced. A silent node has been waited for already.
-                if not waits or all(node.id in self.peers.shunned for node in fitting):
+                if faulty or not waits or all(node.id in self.peers.shunned for node in fitting):
                     break
                 waits -= 1
                 await asyncio.sleep(TICK)
@@ -176,24 +178,37 @@ class ClusterDriver(ServedDriver):
             if key:
                 node, engine = placement.by_key(nodes, key)
             else:
-                node = await self._choose(nodes, need, request.image)
+                node = await self._choose(self._sound(nodes), need, request.image)
                 engine = self._chance.choice([*node.engines])
             self._coming[node.id].append(need)
             try:
                 handle = await self.peers.ask(engine, create, patient=len(nodes) == 1)
-            except Moved as error:
+            except Fault as error:
                 failed[engine] = error
+                faulty += [] if isinstance(error, Moved) else [node]
             else:
                 self.added[node.id] += 1
+                self._ailing |= {name: now() + _AILING_SECONDS for each in faulty for name in each.engines}
                 return handle
             finally:
                 self._coming[node.id].remove(need)
         cause = str([*failed.values()][-1]).removeprefix("the sandbox was lost: ")
         raise Fault(f"no node could start the sandbox: {cause}")
 
+    def _sound(self, nodes: builtins.list[Node]) -> builtins.list[Node]:
+        """A node whose sandboxes all fail to start looks idle, and would draw every request."""
+        if not self._ailing:
+            return nodes
+        now = asyncio.get_running_loop().time()
+        self._ailing = {engine: until for engine, until in self._ailing.items() if until > now}
+        return placement.without(nodes, self._ailing) or nodes
+
+    async def _for_node(self, request: SandboxRequest, link: Link) -> SandboxRequest:
+        image = await self.images.bring(request.image, link)
+        return known_to(request if image == request.image else structs.replace(request, image=image), link)
+
     async def _create(self, request: SandboxRequest, link: Link) -> ServedHandle:
-        await self.images.bring(request.image, link)
-        return (await self.make(link, "create", known_to(request, link)))[0]
+        return (await self.make(link, "create", await self._for_node(request, link)))[0]
 
     async def prewarm(self, request: SandboxRequest, count: int) -> int:
         nodes = await self._fitting(placement.need_of(request))
@@ -201,8 +216,9 @@ class ClusterDriver(ServedDriver):
         shares = placement.divide(count, weights)
 
         async def prewarm(link: Link) -> int:
-            await self.images.bring(request.image, link)
-            return int(await link.call("prewarm", int, known_to(request, link), shares[link.engine]))
+            return int(
+                await link.call("prewarm", int, await self._for_node(request, link), shares[link.engine])
+            )
 
         return sum((await self.peers.ask_each(shares, prewarm)).values())
 

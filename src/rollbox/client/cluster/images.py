@@ -103,18 +103,24 @@ class ClusterImages(ServedImages):
             return await self._peers.ask(found[0], lambda link: work(_on(link)), patient=True)
         return await work(ServedImages(self._on_first))
 
-    async def bring(self, name: str, link: Link) -> None:
-        """Copies it to that engine's node, if another has it. If none does, that node will pull it."""
+    async def bring(self, name: str, link: Link) -> str:
+        """Copies it to that engine's node if another has it, or else that node will pull it. Gives its name there."""
         if name == "host":
-            return
+            return name
+        there = name
         if not await _on(link).get(name):
             node = self._peers.directory.owner(link.engine)
-            await self._once((name, node.id), functools.partial(self._bring, name, link))
-        self._note(name, [link.engine])
+            there = await self._once((name, node.id), functools.partial(self._bring, name, link))
+        self._note(there, [link.engine])
+        return there
 
-    async def _bring(self, name: str, link: Link) -> None:
+    async def _bring(self, name: str, link: Link) -> str:
         async with self._copies:
-            await self._copy(await self._locate(name), link)
+            await self._copy(holders := await self._locate(name), link)
+        # Another tenant may have the name there. The node would then pull whatever a registry calls that.
+        if holders and not await _on(link).get(name):
+            return next(iter(holders.values())).id
+        return name
 
     async def _copy(self, holders: dict[str, Image], to: Link) -> None:
         failure = None

@@ -57,6 +57,13 @@ class Peer:
         finally:
             self._hurried.discard(limit)
 
+    async def close_sandbox(self, sandbox_id: str) -> None:
+        """Never cancelled. A silent node closes it when it hears of this, or when the session lapses."""
+        closing = self.link.begin("close", None, sandbox_id)
+        closing.add_done_callback(lambda _: closing.exception())
+        with contextlib.suppress(SandboxClosed, Moved):
+            await self.unless_silent(asyncio.shield(closing))
+
     @property
     def complaint(self) -> str:
         return f"the node {self.node.address} has not answered for {self.silence:g} s"

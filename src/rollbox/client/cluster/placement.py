@@ -90,7 +90,11 @@ def without(nodes: Sequence[Node], engines: Collection[str]) -> list[Node]:
     left = (
         (node, {name: port for name, port in node.engines.items() if name not in engines}) for node in nodes
     )
-    return [structs.replace(node, engines=ports) for node, ports in left if ports]
+    return [
+        node if len(ports) == len(node.engines) else structs.replace(node, engines=ports)
+        for node, ports in left
+        if ports
+    ]
 
 
 def _no_devices(nodes: Sequence[Node], need: Need) -> Exception:

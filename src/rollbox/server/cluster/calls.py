@@ -86,4 +86,5 @@ class NodeCalls(Calls):
             if images.is_own(name.name) or not catalog.store.find(name.name)
         ]
         parcel = structs.replace(label.parcel, names=names)
-        images.received(await catalog.run(lambda: catalog.store.unpack(parcel, path), slow=True), label.marks)
+        # In the thread, which a cancel does not stop: a name without its marks is the operator's, and so everybody's.
+        await catalog.run(lambda: images.received(catalog.store.unpack(parcel, path), label.marks), slow=True)
