@@ -14,6 +14,26 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 HERE = Path(__file__).parent
 CHECKOUT = HERE.parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The sandbox outlives this fault, as on a node that was silent for a while.
+FAULTY_AGENTS = """
+import contextlib
+from unittest import mock
+
+import rollbox
+from harbor.agents.nop import NopAgent
+
+
+class Stopped(NopAgent):
+    async def run(self, instruction, environment, context):
+        with mock.patch.object(environment._box._handle.__class__, "start", side_effect=rollbox.Fault("silent")):
+            await environment.exec("true")
+
+
+class Careless(Stopped):
+    async def run(self, instruction, environment, context):
+        with contextlib.suppress(Exception):
+            await super().run(instruction, environment, context)
+"""
 
 
 def run(command, **variables):
@@ -40,8 +60,11 @@ def test_mini_swe_agents_batch_runner(host, tmp_path):
                 json.dumps({"instance_id": name, "problem_statement": "", "image_name": f"instance:{name}"}),
                 file=instances,
             )
+        gone = {"instance_id": "unstarted", "problem_statement": "", "image_name": "sha256:" + "0" * 64}
+        print(json.dumps(gone), file=instances)
     commands = [
         "echo left >&2; sleep 600",
+        "echo \0",
         "echo ' was here' >> name",
         "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; cat name",
     ]
@@ -67,6 +90,8 @@ def test_mini_swe_agents_batch_runner(host, tmp_path):
     }
     trajectory = (tmp_path / "out/one/one.traj.json").read_text()
     assert "timed out after 3 seconds" in trajectory and "left\\n" in trajectory
+    assert "was not run: an argument has a NUL" in trajectory
+    assert "unstarted" in next((tmp_path / "out").glob("exit_statuses_*")).read_text()
 
 
 @pytest.mark.long
@@ -84,6 +109,37 @@ def test_harbor(tmp_path, agent, reward):
     trials = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
     assert [each["exception_info"] for each in trials] == [None] * 3, said
     assert [{*each["verifier_result"]["rewards"].values()} for each in trials] == [{reward}] * 3
+
+
+@pytest.mark.long
+def test_harbor_grades_no_trial_that_met_a_fault(tmp_path):
+    programs = tools.conda_python_env("harbor", "harbor==0.26.0")
+    (tmp_path / "faulty.py").write_text(FAULTY_AGENTS)
+    for agent in ("Stopped", "Careless"):
+        flags = [
+            "-p",
+            CHECKOUT / "examples/tasks/fix-median",
+            "-a",
+            f"faulty:{agent}",
+            "-o",
+            tmp_path / agent,
+        ]
+        said = run(
+            [
+                programs / "harbor",
+                "run",
+                "--env",
+                "rollbox.integrations.harbor:RollboxEnvironment",
+                "-qy",
+                *flags,
+            ],
+            HARBOR_TELEMETRY="0",
+            HOME=str(tmp_path),
+            PYTHONPATH=f"{tools.SOURCE}:{tmp_path}",
+        )
+        [trial] = [json.loads(path.read_text()) for path in tmp_path.glob(f"{agent}/*/*/result.json")]
+        assert trial["verifier_result"] is None, said
+        assert trial["exception_info"]["exception_type"] == "RuntimeRequestError", said
 
 
 @pytest.mark.long

@@ -28,6 +28,11 @@ def test_a_sample_that_cannot_be_graded_follows_the_rule(host, rule, given):
         assert trl.CodeReward(host=host, timeout=30, on_error=rule)(**batch) == [1, 0, given, 0]
 
 
+def test_a_sample_whose_group_is_in_another_process_is_not_given_a_zero(host):
+    with pytest.warns(UserWarning, match="1 of 2 samples"):
+        assert trl.CodeReward(host=host, timeout=30)([RIGHT] * 2, task_id=[TASK, "none"]) == [1, None]
+
+
 def test_it_raises_if_told_to_or_if_nothing_was_graded(host):
     with pytest.raises(rollbox.Fault, match="unknown task id"):
         trl.CodeReward(host=host, on_error="raise")(completions=[RIGHT] * 2, task_id=[TASK, "none"])

@@ -1,6 +1,8 @@
 """What an Inspect task says about its sandbox, as an image and the options of `Host.sandbox`."""
 
+import json
 import os
+import re
 import shlex
 from typing import Any
 
@@ -49,6 +51,10 @@ def _from_compose(compose: ComposeConfig, folder: str) -> RollboxConfig:
         )
     [service] = compose.services.values()
     keys = service.model_dump(exclude_none=True)
+    if variable := re.search(r"\$\{?\w+\}?", json.dumps(keys)):
+        raise Unsupported(
+            f"rollbox does not fill in a compose file's {variable[0]}. Fix: write its value, or give a RollboxConfig"
+        )
     command, variables = keys.pop("command", []), keys.pop("environment", {})
     if isinstance(variables, list):
         variables = {

@@ -28,8 +28,11 @@ def with_retries(grade: Callable[[list[int]], Sequence[Verdict]], count: int) ->
     return verdicts
 
 
-def rewards_of(verdicts: Sequence[Verdict], groups: Sequence[Hashable], rule: OnError) -> list[float]:
-    """`neutral` is the mean of the group's graded samples, so that the sample's advantage is zero."""
+def rewards_of(verdicts: Sequence[Verdict], groups: Sequence[Hashable], rule: OnError) -> list[float | None]:
+    """`neutral` is the mean of the group's graded samples, so that the sample's advantage is zero.
+
+    With none it is None, and not 0: another process of the trainer may have graded the rest of the group.
+    """
     lost = [each for each in verdicts if each.passed is None]
     if lost:
         report = f"{len(lost)} of {len(verdicts)} samples could not be graded: {lost[0].cause}"
@@ -40,8 +43,10 @@ def rewards_of(verdicts: Sequence[Verdict], groups: Sequence[Hashable], rule: On
     for group, each in zip(groups, verdicts, strict=True):
         graded[group] += [] if each.passed is None else [each.passed]
 
-    def stand_in(group: Hashable) -> float:
-        return statistics.fmean(graded[group] or [0]) if isinstance(rule, str) else float(rule)
+    def stand_in(group: Hashable) -> float | None:
+        if isinstance(rule, str):
+            return statistics.fmean(graded[group]) if graded[group] else None
+        return float(rule)
 
     return [
         stand_in(group) if each.passed is None else float(each.passed)

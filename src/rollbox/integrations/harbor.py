@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from rollbox.build import abuild_image
 from rollbox.client.aio import Host
 from rollbox.client.arguments import NetworkPolicy
 from rollbox.client.sandbox import Sandbox
-from rollbox.errors import SandboxClosed, Unsupported
+from rollbox.errors import Busy, Fault, SandboxClosed, Unsupported
 from rollbox.images.image import Image
 from rollbox.integrations._hosts import from_extra, shared_host
 from rollbox.spec import MIB
@@ -30,6 +31,18 @@ def _network(policy: Any) -> NetworkPolicy:
     return "outbound" if mode == "public" else (mode == "allowlist" and policy.allowed_hosts) or "none"
 
 
+class RuntimeRequestError(Fault):
+    """Harbor goes by an error's name. After this one it retries and does not grade; after an unknown one it grades."""
+
+
+def _drop_links_out_of(top: Path | str) -> None:
+    """Harbor reads these files next, and a link would have it read the machine's instead."""
+    for folder, folders, files in os.walk(top):
+        for path in (Path(folder, name) for name in (*folders, *files)):
+            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top)):
+                path.unlink()
+
+
 class RollboxEnvironment(BaseEnvironment):
     """`--ek isolation=firecracker` chooses the back end."""
 
@@ -38,6 +51,7 @@ class RollboxEnvironment(BaseEnvironment):
         self._isolation = isolation
         self._resources = contextlib.AsyncExitStack()
         self._started: Sandbox | None = None
+        self._fault: str | None = None
 
     @staticmethod
     def type() -> str:
@@ -66,6 +80,17 @@ class RollboxEnvironment(BaseEnvironment):
             raise SandboxClosed("the environment is not running")
         return self._started
 
+    @contextlib.contextmanager
+    def _faults(self) -> Iterator[None]:
+        """One fails every later call too, since an agent may catch it and go on to be graded."""
+        if self._fault is not None:
+            raise RuntimeRequestError(self._fault)
+        try:
+            yield
+        except (Fault, Busy, SandboxClosed) as error:
+            self._fault = str(error) if self._started else None
+            raise RuntimeRequestError(str(error)) from error
+
     async def _image(self, host: Host, force_build: bool) -> Image | None:
         name = self.task_env_config.docker_image
         if not definition.should_use_prebuilt_docker_image(
@@ -77,6 +102,14 @@ class RollboxEnvironment(BaseEnvironment):
         return None if name == "host" else await host.images.get(name) or await host.images.pull(name)
 
     async def start(self, force_build: bool) -> None:
+        try:
+            with self._faults():
+                await self._start(force_build)
+        except BaseException:
+            await self.stop(delete=True)
+            raise
+
+    async def _start(self, force_build: bool) -> None:
         memory, storage = self._effective_memory_mb, self._effective_storage_mb
         host = await self._resources.enter_async_context(shared_host())
         image = await self._image(host, force_build)
@@ -101,11 +134,12 @@ class RollboxEnvironment(BaseEnvironment):
         await self._upload_environment_dir_after_start()
 
     async def stop(self, delete: bool) -> None:
-        self._started = None
+        self._started = self._fault = None
         await self._resources.aclose()
 
     async def _apply_network_policy(self, network_policy: Any) -> None:
-        await self._box.set_network(_network(network_policy))
+        with self._faults():
+            await self._box.set_network(_network(network_policy))
 
     async def exec(
         self,
@@ -115,14 +149,15 @@ class RollboxEnvironment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        result = await self._box.exec(
-            ["bash", "-c", command],
-            cwd=cwd,
-            env=self._merge_env(env),
-            user=self._resolve_user(user),
-            timeout=timeout_sec,
-            max_output=64 * MIB,
-        )
+        with self._faults():
+            result = await self._box.exec(
+                ["bash", "-c", command],
+                cwd=cwd,
+                env=self._merge_env(env),
+                user=self._resolve_user(user),
+                timeout=timeout_sec,
+                max_output=64 * MIB,
+            )
         if result.status == "timeout":
             # The kind of error that Harbor's Docker environment raises.
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
@@ -136,20 +171,20 @@ class RollboxEnvironment(BaseEnvironment):
         return ExecResult(**streams, return_code=result.exit_code)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        await self._box.upload(source_path, target_path, user="root")
+        with self._faults():
+            await self._box.upload(source_path, target_path, user="root")
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self._box.upload(source_dir, target_dir, user="root")
+        with self._faults():
+            await self._box.upload(source_dir, target_dir, user="root")
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        await self._box.download(source_path, target_path, user="root")
+        with self._faults():
+            await self._box.download(source_path, target_path, user="root")
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self._box.download(source_dir, target_dir, user="root")
-        # Harbor reads these files next, and a link would have it read the machine's instead.
-        for folder, folders, files in os.walk(target_dir):
-            for path in (Path(folder, name) for name in (*folders, *files)):
-                if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(
-                    os.path.realpath(target_dir)
-                ):
-                    path.unlink()
+        try:
+            with self._faults():
+                await self._box.download(source_dir, target_dir, user="root")
+        finally:
+            _drop_links_out_of(target_dir)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from rollbox.build import abuild_image
 from rollbox.client.sandbox import Sandbox
-from rollbox.errors import FileError
+from rollbox.errors import FileError, InvalidInput
 from rollbox.images.image import Image
 from rollbox.integrations._hosts import from_extra, shared_host
 
@@ -35,6 +35,11 @@ def _as_builtin_errors() -> Iterator[None]:
             raise util.OutputLimitExceededError(limit, None) from None
         # OSError chooses the subclass by the number.
         raise OSError(error.errno, error.strerror, error.filename) from None
+    except InvalidInput as error:
+        if "has a NUL character" in str(error):
+            # By these words Inspect knows it for the model's mistake, which must not spare the sample its score.
+            raise ValueError("embedded null byte") from None
+        raise
 
 
 async def _image(host: Any, config: RollboxConfig) -> Image | str:
@@ -111,15 +116,16 @@ class RollboxSandbox(util.SandboxEnvironment):
         concurrency: bool = True,
     ) -> util.ExecResult[str]:
         limits = util.SandboxEnvironmentLimits
-        result = await self.box.exec(
-            cmd,
-            stdin=input,
-            cwd=cwd,
-            env=env,
-            user=user,
-            timeout=timeout,
-            max_output=limits.MAX_EXEC_OUTPUT_SIZE,
-        )
+        with _as_builtin_errors():
+            result = await self.box.exec(
+                cmd,
+                stdin=input,
+                cwd=cwd,
+                env=env,
+                user=user,
+                timeout=timeout,
+                max_output=limits.MAX_EXEC_OUTPUT_SIZE,
+            )
         stdout, stderr = result.stdout.decode(errors="replace"), result.stderr.decode(errors="replace")
         if result.status == "timeout":
             raise util.SandboxTimeoutError(f"timed out after {timeout} s", stdout + stderr, reason="command")

@@ -1,18 +1,26 @@
 """An environment for mini-swe-agent. Run as a module, it is that project's batch runner on rollbox."""
 
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from rollbox.client import sync
+from rollbox.client import arguments, sync
+from rollbox.errors import InvalidInput, RollboxError
 from rollbox.integrations._hosts import from_extra
 from rollbox.rollouts.grading._api import shared_host
+from rollbox.spec import MIB
 
 with from_extra("mini-swe-agent"):
     from minisweagent import environments
     from minisweagent.environments.docker import DockerEnvironment, DockerEnvironmentConfig
 
 __all__ = ["RollboxEnvironment"]
+
+# In a thread of the batch runner, `environments` are those of its instance.
+_instance = threading.local()
 
 
 class _Config(DockerEnvironmentConfig):
@@ -24,24 +32,44 @@ class RollboxEnvironment(DockerEnvironment):
     """It takes the Docker environment's configuration. `sandbox` holds the options of `Host.sandbox`."""
 
     _box: sync.Sandbox | None = None
+    _failed = False
 
     def __init__(self, **config: Any) -> None:
+        getattr(_instance, "environments", []).append(self)
         super().__init__(config_class=_Config, **config)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except RollboxError:
+            self._failed = True
+            raise
 
     def _start_container(self) -> None:
         options = {"network": "outbound", "memory": "4GiB", "workdir": self.config.cwd} | self.config.sandbox
-        self._box = shared_host().sandbox(self.config.image, **options)
+        with self._noting_failure():
+            self._box = shared_host().sandbox(self.config.image, **options)
 
     def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None) -> dict[str, Any]:
         """A fault of rollbox raises, and so ends the instance, where the model would take it for its own mistake."""
         assert self._box
         config, seconds = self.config, timeout or self.config.timeout
-        result = self._box.exec(
-            ["/bin/sh", "-c", 'exec "$@" 2>&1', "sh", *config.interpreter, action.get("command", "")],
-            cwd=cwd or config.cwd,
-            env={name: os.environ[name] for name in config.forward_env if name in os.environ} | config.env,
-            timeout=seconds,
-        )
+        command = ["/bin/sh", "-c", 'exec "$@" 2>&1', "sh", *config.interpreter, action.get("command", "")]
+        try:
+            arguments.command_line(command)
+        except InvalidInput as error:
+            return {"output": "", "returncode": -1, "exception_info": f"The command was not run: {error}."}
+        forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ}
+        with self._noting_failure():
+            result = self._box.exec(
+                command,
+                cwd=cwd or config.cwd,
+                env=forwarded | config.env,
+                timeout=seconds,
+                # The submitted patch is a command's output.
+                max_output=64 * MIB,
+            )
         causes = {
             "timeout": f"The command timed out after {seconds} seconds.",
             "oom": "The command ran out of memory.",
@@ -68,10 +96,29 @@ class RollboxEnvironment(DockerEnvironment):
 def _run_batch() -> None:
     from minisweagent.run.benchmarks import swebench
 
+    process = swebench.process_instance
+
+    def process_instance(instance: dict[str, Any], folder: Path, *rest: Any) -> None:
+        made: list[RollboxEnvironment] = []
+        _instance.environments = made
+        try:
+            process(instance, folder, *rest)
+        finally:
+            # The runner has recorded an empty patch, which would be scored, and skipped by the next run.
+            if any(each._failed for each in made):
+                swebench.remove_from_preds_file(folder / "preds.json", instance["instance_id"])
+            # It leaves this to the collector, which an error's traceback can hold up.
+            for each in made:
+                each.cleanup()
+
+    swebench.process_instance = process_instance
     # The runner gives an instance's image only to the environments that it knows by name.
     environments._ENVIRONMENT_MAPPING["docker"] = "rollbox.integrations.mini_swe_agent.RollboxEnvironment"
     swebench.app()
 
 
 if __name__ == "__main__":
-    _run_batch()
+    # The runner imports this module by its name, and both must have the same `_instance`.
+    from rollbox.integrations import mini_swe_agent
+
+    mini_swe_agent._run_batch()

@@ -36,7 +36,7 @@ class CodeReward:
         self._on_error = on_error
         self._options = options
 
-    def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float]:
+    def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
         if (ids := columns.get(self._id_column)) is None:
             raise InvalidInput(f"the dataset has no column {self._id_column!r}. Fix: give id_column=")
 

@@ -55,6 +55,7 @@ def compute_score(
     given = {name: options[name] for name in _GRADING if name in options}
     [verdict] = with_retries(lambda _: grade([sample], source, **given), 1)
     [score] = rewards_of([verdict], [0], on_error)
+    assert score is not None
     return {
         "score": score,
         "acc": float(bool(verdict.passed)),

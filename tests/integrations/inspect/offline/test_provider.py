@@ -51,6 +51,13 @@ def test_a_model_uses_bash_in_a_sandbox_of_a_compose_file(tmp_path):
     assert sample.scores["includes"].value == "C"
 
 
+def test_a_model_cannot_escape_its_score_with_a_nul(tmp_path):
+    call = ModelOutput.for_tool_call("mockllm/model", "bash", {"command": "echo \0"})
+    outputs = [call, ModelOutput.from_content("mockllm/model", "no idea")]
+    sample = evaluate(tmp_path, [use_tools(bash()), generate()], "host", outputs)
+    assert sample.scores["includes"].value == "I"
+
+
 def test_a_fault_is_an_error_of_the_sample_and_has_no_score(tmp_path):
     @solver
     def lose_the_sandbox():
@@ -68,7 +75,11 @@ def test_a_fault_is_an_error_of_the_sample_and_has_no_score(tmp_path):
 
 @pytest.mark.parametrize(
     ("services", "cause"),
-    [("{a: {image: x}, b: {image: x}}", "one service"), ("{a: {image: x, privileged: true}}", "privileged")],
+    [
+        ("{a: {image: x}, b: {image: x}}", "one service"),
+        ("{a: {image: x, privileged: true}}", "privileged"),
+        ("{a: {image: x, user: $WHO}}", "WHO"),
+    ],
 )
 def test_what_a_compose_file_cannot_have_is_named(tmp_path, services, cause):
     (tmp_path / "compose.yaml").write_text(f"services: {services}")
