@@ -188,6 +188,19 @@ async def test_a_node_that_cannot_start_sandboxes_does_not_draw_them_all(cluster
     assert cluster.node_of(await host.sandbox()) == "a"
 
 
+async def test_an_image_that_left_with_its_node_is_not_looked_for_in_a_registry(cluster, host, monkeypatch):
+    box = (await on_each(cluster, host))["a"]
+    await box.write("only", "here")
+    image = await box.checkpoint("tenant.invalid/only-here")
+    with monkeypatch.context() as patch:
+        patch.delitem(cluster._standings, "a")
+        await cluster.refresh()
+        for name in (image, "tenant.invalid/only-here"):
+            with pytest.raises(rollbox.Fault, match="was only on the node"):
+                await host.sandbox(name)
+    await cluster.refresh()
+
+
 async def test_a_node_lets_nobody_in_without_the_secret(cluster, host):
     [(engine, port)] = cluster.nodes["a"].engines.items()
 

@@ -15,6 +15,7 @@ from rollbox.client.served.link import Link
 from rollbox.client.served.protocol import Moved
 from rollbox.errors import Fault, InvalidInput
 from rollbox.images.image import Image, ImageConfig, ImageGone, Pruned
+from rollbox.images.reference import parse_reference
 
 _MOST_REMEMBERED = 65536
 _COPIES_AT_ONCE = 4
@@ -27,6 +28,14 @@ def _engine(node: Node) -> str:
 
 def _on(link: Link) -> ServedImages:
     return ServedImages(lambda work: work(link))
+
+
+def _full(name: str) -> str:
+    """As an image lists it."""
+    try:
+        return name if name.startswith("sha256:") else str(parse_reference(name))
+    except InvalidInput:
+        return name
 
 
 def _merged(images: Sequence[Image]) -> list[Image]:
@@ -45,6 +54,8 @@ class ClusterImages(ServedImages):
         self._peers = peers
         self._holders: dict[str, set[str]] = {}
         """The nodes that had each name or id. It is only a hint."""
+        self._makers: dict[str, Node] = {}
+        """Of the names and ids that this caller has made, which no registry can stand in for."""
         self._under_way: dict[object, asyncio.Future[Any]] = {}
         self._copies = asyncio.Semaphore(_COPIES_AT_ONCE)
 
@@ -68,6 +79,7 @@ class ClusterImages(ServedImages):
     def _note(self, name: str, engines: Collection[str]) -> None:
         if len(self._holders) > _MOST_REMEMBERED:
             self._holders.clear()
+            self._makers.clear()
         known = self._peers.directory.engines
         self._holders.setdefault(name, set()).update(known[each].id for each in engines if each in known)
 
@@ -117,10 +129,20 @@ class ClusterImages(ServedImages):
     async def _bring(self, name: str, link: Link) -> str:
         async with self._copies:
             await self._copy(holders := await self._locate(name), link)
+        if not holders and (maker := self._makers.get(_full(name))):
+            await self._check_maker(name, maker)
         # Another tenant may have the name there. The node would then pull whatever a registry calls that.
         if holders and not await _on(link).get(name):
             return next(iter(holders.values())).id
         return name
+
+    async def _check_maker(self, name: str, maker: Node) -> None:
+        """If that node still answers, the image has been removed, and the name is free for a registry's."""
+        with contextlib.suppress(Moved):
+            if node := self._peers.directory.nodes.get(maker.id):
+                await self._peers.ask(_engine(node), lambda link: _on(link).get(name))
+                return
+        raise Fault(f"the image {name:.80} was only on the node {maker.address}, which cannot be reached")
 
     async def _copy(self, holders: dict[str, Image], to: Link) -> None:
         failure = None
@@ -139,8 +161,10 @@ class ClusterImages(ServedImages):
         """A name moves on every node that has it, so that it means one image everywhere."""
         source = _engine(node)
         self._note(image.id, [source])
+        self._makers[image.id] = node
         for name in image.names if named else ():
             self._note(name, [source])
+            self._makers[name] = node
             found = await self._on_all(functools.partial(ServedImages.get, name=name))
             stale = [engine for engine, old in found.items() if old and old.id != image.id]
             await self._peers.ask_each(stale, functools.partial(self._copy, {source: image}))
