@@ -7,6 +7,7 @@ import signal
 import socket
 import ssl
 import stat
+import threading
 
 import httpx
 import pytest
@@ -17,6 +18,7 @@ from rollbox.cli import main
 from rollbox.server.engine.policy import check_registry
 from rollbox.server.tokens import Token, read_tokens, within
 from rollbox.spec import Network
+from tests.images.proxy import run_proxy
 from tests.support import tiny_images
 from tests.support.registry import run_registry
 from tests.support.served import Server
@@ -145,6 +147,25 @@ def test_a_tenant_pulls_only_from_its_registries_and_keeps_that_to_itself(server
         assert not one.images.remove(name)
         assert (one.images.get("kept:1").names, other.images.get(image.id)) == (("kept:1",), None)
         assert one.images.remove("kept:1")
+
+
+@pytest.mark.parametrize("by_name", [False, True], ids=["pull", "sandbox"])
+async def test_a_pull_that_is_cancelled_is_still_the_tenants_own(server, tenant, tmp_path, by_name):
+    with run_registry(tmp_path) as registry, run_proxy(registry.address) as proxy:
+        registry.push("team/env:1", tiny(proxy.address))
+        name, go = f"{proxy.address}/team/env:1", threading.Event()
+        proxy.serve = lambda request: go.wait(60) and request.forward()
+        one, other = tenant("--registries", proxy.address), tenant()
+        async with rollbox.aio.connect(server.url, token=one.secret) as host:
+            pulling = asyncio.ensure_future(host.sandbox(name) if by_name else host.images.pull(name))
+            await aeventually(lambda: proxy.seen)
+            pulling.cancel()
+            await asyncio.wait([pulling])
+            await host.info()
+            go.set()
+            await aeventually(lambda: host.images.get(name))
+            await aeventually(lambda: other.images.get(name) is None)
+            assert await host.images.remove(name)
 
 
 def test_a_digest_gives_no_access_to_a_layer_of_another(tenant, tmp_path):

@@ -4,11 +4,12 @@ The names that it gives are stored under a registry that cannot exist. What it h
 empty file, so that images without a name have an owner too.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import structs
 
@@ -22,6 +23,8 @@ from rollbox.server.tokens import Token
 _REGISTRY = "tenant.invalid"
 _ID = re.compile("sha256:[0-9a-f]+|[0-9a-f]{64}")
 _MADE = "made"
+
+_marking: set["asyncio.Future[Image]"] = set()
 
 
 def _key(name: str) -> str:
@@ -142,7 +145,8 @@ class TenantImages:
         if _ID.fullmatch(name):
             raise InvalidInput(f"there is no image {name} here: it may have been removed, pruned or evicted")
         self._check_pull(name)
-        return self._pulled(await self._images.pull_together(name, await self._known()), name)
+        image = await self._pulled(self._images.pull_together(name, await self._known()), name)
+        return self._view(image) or image
 
     async def _known(self) -> frozenset[str]:
         return frozenset(layer for image in await self.all() for layer in image.layers)
@@ -156,9 +160,17 @@ class TenantImages:
             raise InvalidInput(f"there is no image {reference!r} here")
         policy.check_registry(self._token, registry)
 
-    def _pulled(self, image: Image, reference: str) -> Image:
-        self._mark(image, _key(str(parse_reference(reference))))
-        return self._view(image) or image
+    async def _pulled(self, pulling: Awaitable[Image], reference: str) -> Image:
+        """A cancel does not stop the pull, so it must not stop the mark: a name without one is the operator's."""
+
+        async def mark() -> Image:
+            self._mark(image := await pulling, _key(str(parse_reference(reference))))
+            return image
+
+        _marking.add(task := asyncio.ensure_future(mark()))
+        task.add_done_callback(_marking.discard)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return await asyncio.shield(task)
 
     async def pull(self, reference: str, progress: Callable[[int, int], None] | None) -> Image:
         self._check_pull(reference)
@@ -169,10 +181,11 @@ class TenantImages:
             raise InvalidInput(
                 f"{reference} is the operator's image here, and only an admin token may replace it"
             )
-        image = await self._images.pull(reference, progress, await self._known())
+        pulling = self._images.pull(reference, progress, await self._known())
+        image = await (pulling if operators else self._pulled(pulling, reference))
         if (own := await self._own(reference)) and own.id != image.id:
             await self.remove(reference)
-        return (self._view(image) or image) if operators else self._pulled(image, reference)
+        return self._view(image) or image
 
     async def load(self, path: str, name: str | None) -> list[Image]:
         return [*map(self.made, await self._images.load(path, name, self.stored_name, await self._known()))]
