@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import pickle
+import shutil
 import signal
 import socket
 from collections import Counter
@@ -310,3 +311,13 @@ async def test_grading_goes_on_past_a_dead_engine_which_is_then_replaced(cluster
         await host.attach(boxes["a"].id)
     async with cluster.host() as fresh:
         assert (await fresh.info()).machines == 2
+
+
+@pytest.mark.slow
+async def test_a_node_whose_back_end_is_a_runtime_can_join(tmp_path):
+    if os.getuid() or not shutil.which("runc"):
+        pytest.skip("needs root and runc")
+    async with local_cluster(tmp_path) as cluster:
+        await cluster.add("a", isolation="runc")
+        async with cluster.host() as host, host.sandbox() as box:
+            assert (box.isolation, (await box.exec("echo hi")).stdout) == ("runc", b"hi\n")

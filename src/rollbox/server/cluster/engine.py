@@ -83,13 +83,14 @@ def _listen(address: str) -> socket.socket:
     return listener
 
 
-async def _try_out(engine: Engine) -> None:
+async def _try_out(engine: Engine, settings: Settings) -> None:
     """A node that cannot start a sandbox would look idle, and so draw more than its share of them."""
+    # A container is the quickest, where the operator allows one.
+    quick = "container" in (settings.isolation, *(settings.isolations or ()))
+    request = sandbox_request("host", {"isolation": "container", "memory": "64MiB"} if quick else {})
     with contextlib.suppress(Busy, TimeoutError):
         async with asyncio.timeout(_TRIAL_SECONDS):
-            trial = await engine.create(
-                sandbox_request("host", {"isolation": "container", "memory": "64MiB"})
-            )
+            trial = await engine.create(request)
         await trial.close()
 
 
@@ -102,7 +103,7 @@ async def _live(start: Start) -> None:
             hub = NodeHub(start.name, engine, start.settings, f"{start.folder}/uploads")
             hub.secret, engine.id_prefix = start.secret, start.name
             keep_warnings(hub)
-            await _try_out(engine)
+            await _try_out(engine, start.settings)
         except RollboxError as error:
             answer(failure_of(error))
             return
