@@ -33,6 +33,16 @@ static int make_pipe(int *ours, int *theirs, bool we_write) {
     return fcntl(*ours, F_SETFL, O_NONBLOCK);
 }
 
+/* Under gVisor a workload could open a pipe through /proc while the child still has it. A socket it cannot. */
+static int make_report(int *ours, int *theirs) {
+    int ends[2];
+    if (!in_gvisor) return make_pipe(ours, theirs, false);
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends) < 0) return -1;
+    *ours = ends[0];
+    *theirs = ends[1];
+    return 0;
+}
+
 /* A file operation's content then goes between it and the host, and never through the agent. */
 static int use_socket(struct job *job, int *stdio) {
     bool input = job->flags & WITH_INPUT;
@@ -250,7 +260,7 @@ const char *launch(struct job *job, const struct command *command, struct bytes 
     job->warm = job->kind == JOB_PYTHON && sandbox.warm >= 0;
 
     const char *failed = "make the command's streams";
-    if (make_streams(job, command->size_or_port, fds) >= 0 && make_pipe(&job->report, &fds[WARM_REPORT], false) >= 0)
+    if (make_streams(job, command->size_or_port, fds) >= 0 && make_report(&job->report, &fds[WARM_REPORT]) >= 0)
         failed = job->warm ? fork_warm(command, body, mark_job(job), fds) : fork_here(job, command, body, fds);
     int error = errno;
     for (int i = 0; i < WARM_CGROUPS; i++) close_fd(&fds[i]);

@@ -124,6 +124,14 @@ os.write(write, b'x')
     assert output(gvisor, "echo on") == "on"
 
 
+def test_gvisors_agent_shows_its_workload_no_descriptor(gvisor):
+    """Through one of them a workload could report a fault of rollbox, and so have its failure left out."""
+    places = "/proc/1/fd/* /proc/1/task/*/fd/*"
+    assert output(gvisor, f"for each in {places}; do [ ! -L $each ] || echo $each; done") == ""
+    assert gvisor.exec("touch /proc/1/fd/made").exit_code == 1
+    assert output(gvisor, "cat /proc/1/comm") == "init"
+
+
 @pytest.mark.slow
 def test_memory_that_gvisors_watchdog_cannot_see_still_reads_as_oom(host, gvisor):
     if {"no-cgroups", "no-memory-cgroup"} & {problem.name for problem in host.info(devices=False).problems}:

@@ -153,6 +153,9 @@ def _agent_in_gvisor(shape: Shape, siting: blueprint.Siting) -> bytes:
     plan.remove("/dev/ptmx")
     plan.create("/dev/ptmx")
     plan.bind("/dev/pts/ptmx", "/dev/ptmx")
+    # gVisor lets the sandbox's root open the descriptors even of a process that is not dumpable.
+    for path in ("/proc/1/fd", "/proc/1/task"):
+        plan.mount(path, "tmpfs", steps.READ_ONLY)
     scratch = plan.open("/dev/shm", os.O_RDONLY)
     disk = plan.open("/", os.O_RDONLY) if shape.disk else NO_SLOT
     # Its CPUs are make-believe, and only their number means anything.
