@@ -8,6 +8,9 @@ import sys
 import pytest
 
 import rollbox
+from rollbox.isolation.oci.old_gvisor import is_old
+from rollbox.isolation.oci.runtimes import find_runtime
+from rollbox.machine.ids import find_ids
 from rollbox.server.launch import engine_settings
 from rollbox.settings import load_settings
 from tests.oci.programs import need, script, wrapper
@@ -19,6 +22,11 @@ from tests.support.workloads import output
 
 def command(*arguments):
     return subprocess.run([sys.executable, "-m", "rollbox", *arguments], capture_output=True, text=True)
+
+
+def need_gvisors_ids():
+    if find_ids().count < 65535:
+        pytest.skip("gVisor needs 65,535 user ids")
 
 
 def test_a_missing_runtime_is_named_and_containers_go_on(tmp_path):
@@ -68,6 +76,43 @@ def test_a_broken_runtime_is_quoted_and_leaves_nothing(tmp_path, body, complaint
     eventually(footprint.assert_clean)
 
 
+def test_a_gvisor_that_is_too_old_is_refused_and_sees_no_secret(tmp_path, monkeypatch):
+    need_gvisors_ids()
+    monkeypatch.setenv("CLOUD_KEY", "hunter2")
+    old = script(tmp_path, "runsc", f"env > {tmp_path}/env; echo runsc version release-20210720.0")
+    with rollbox.connect(settings={"runtimes": [old], "pool": 0}) as host:
+        with pytest.raises(
+            rollbox.Unsupported, match=r"gVisor 20210720, which is too old. Fix: install 2022"
+        ):
+            host.sandbox(isolation="runsc")
+        with pytest.raises(rollbox.Unsupported, match="Fix: ask for runsc"):
+            host.sandbox(isolation="gvisor")
+    assert "hunter2" not in (tmp_path / "env").read_text()
+
+
+def test_a_gvisor_that_hangs_is_given_up(tmp_path):
+    runtime = find_runtime(
+        "runsc", load_settings({"runtimes": [script(tmp_path, "runsc", "exec sleep 3000")]})
+    )
+    with pytest.raises(rollbox.Fault, match="runsc did not give its version"):
+        is_old(runtime, {"PATH": os.defpath}, 0.05)
+
+
+def test_a_recent_gvisor_finds_its_other_programs(tmp_path):
+    """The stand-in looks where runsc does: beside the file that was run."""
+    need_gvisors_ids()
+    (sidecars := tmp_path / "release/gvisor-bin").mkdir(parents=True)
+    sidecars.chmod(0o755)
+    script(sidecars, "gvisor_sentry", "echo the sentry ran; exit 1")
+    script(sidecars.parent, "runsc", 'exec "${0%/*}/gvisor-bin/gvisor_sentry"')
+    (tmp_path / "link").symlink_to("release/runsc")
+    with (
+        rollbox.connect(settings={"runtimes": [f"runsc={tmp_path}/link"], "pool": 0}) as host,
+        pytest.raises(rollbox.Fault, match="the sentry ran"),
+    ):
+        host.sandbox(isolation="runsc")
+
+
 def test_a_vendors_runtime_gets_the_standard_commands_and_none_of_the_callers_secrets(tmp_path, monkeypatch):
     monkeypatch.setenv("CLOUD_KEY", "hunter2")
     with rollbox.connect(settings={"runtimes": [wrapper(tmp_path)], "pool": 0}) as host:
@@ -81,6 +126,17 @@ def test_a_vendors_runtime_gets_the_standard_commands_and_none_of_the_callers_se
     assert "hunter2" not in config
     assert "private" not in config
     assert ("cgroupsPath" in json.loads(config)["linux"]) == (os.geteuid() == 0)
+
+
+@pytest.mark.slow
+def test_a_vendors_runtime_is_limited_and_leaves_nothing(tmp_path):
+    footprint = Footprint(tmp_path)
+    with rollbox.connect(settings={"runtimes": [wrapper(tmp_path)], "pool": 0}) as host:
+        with host.sandbox(isolation="vendor", memory="32MiB") as box:
+            assert box.exec("tail /dev/zero").status == "oom"
+            assert output(box, "echo on") == "on"
+        assert not [path for path in footprint.cgroups() if "/runtime" in path]
+    eventually(footprint.assert_clean)
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,10 @@ class OciBackend:
         if (key := (nursery, shape, siting)) not in self._parts:
             layout = await nursery.layout(shape.root, on_disk=siting.polled_disk)
             self._containers.note_layout(shape, layout)
-            probe = functools.partial(asyncio.to_thread, old_gvisor.is_old, self.find(shape.isolation).path)
+            runtime = self.find(shape.isolation)
+            probe = functools.partial(
+                asyncio.to_thread, old_gvisor.is_old, runtime, self._env, _START_SECONDS
+            )
             old = gvisor and await self._once.get(("is old", shape.isolation), probe)
             if len(self._parts) >= 1024:
                 self._parts.clear()

@@ -1,19 +1,38 @@
 """Puts guest-agent/gvisor/stat.c into the sandboxes of a gVisor that needs it."""
 
 import re
+import subprocess
+from collections.abc import Mapping
 
+from rollbox.errors import Fault, Unsupported
 from rollbox.guest.binaries import stat_library_path
 from rollbox.isolation import rootfs
+from rollbox.isolation.oci.runtimes import Runtime
 from rollbox.isolation.plan import Plan
-from rollbox.machine.spawning import run_program
+from rollbox.machine import syscalls
 
-_FIRST_GOOD = "20231106"
+_OLDEST, _FIRST_GOOD = "20221219", "20231106"
 _STAGED, _LIBRARY = f"{rootfs.STAGE}/old-gvisor", "/sys/gvisor-stat.so"
 
 
-def is_old(program: str) -> bool:
+def is_old(runtime: Runtime, env: Mapping[str, str], seconds: float) -> bool:
     """Releases are named by their dates. A build that has none is taken to be recent."""
-    date = re.search(r"\b20\d{6}\b", run_program([program, "--version"])[1])
+    with open(syscalls.memfd("version"), "rb") as output:
+        try:
+            # Without close_fds it needs no pipe, which a forked child of the caller would hold open.
+            subprocess.run(
+                [runtime.path, "--version"], stdin=subprocess.DEVNULL, stdout=output, stderr=output,
+                env=env, close_fds=False, timeout=seconds, check=False,
+            )  # fmt: skip
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise Fault(f"the OCI runtime {runtime.name} did not give its version: {error}") from None
+        output.seek(0)
+        date = re.search(r"\b20\d{6}\b", output.read(4096).decode(errors="replace"))
+    if date and date[0] < _OLDEST:
+        raise Unsupported(
+            f"{runtime.name} ({runtime.path}) is gVisor {date[0]}, which is too old. "
+            f"Fix: install {_OLDEST} or later"
+        )
     return bool(date and date[0] < _FIRST_GOOD)
 
 

@@ -18,7 +18,7 @@ from rollbox.isolation.backend import Shape
 from rollbox.isolation.nursery import Ground
 from rollbox.isolation.oci import old_gvisor
 from rollbox.isolation.oci.config import AGENT, BUNDLE, PARTS, USER_NAMESPACE, hidden_files
-from rollbox.isolation.oci.runtimes import Runtime
+from rollbox.isolation.oci.runtimes import SIDECARS, Runtime
 from rollbox.isolation.plan import NO_SLOT, Plan
 from rollbox.isolation.policy import workload_policy
 from rollbox.machine.attachment import Attachment
@@ -230,6 +230,9 @@ def _drop_privilege(plan: Plan, ground: Ground, launch: Launch) -> str:
     # It may lie where the sandbox's ids cannot go.
     plan.create(path := f"{BUNDLE}/runtime")
     plan.bind(launch.runtime.path, path)
+    if launch.runtime.sidecars:
+        plan.mkdir(f"{BUNDLE}/{SIDECARS}")
+        plan.bind(launch.runtime.sidecars, f"{BUNDLE}/{SIDECARS}")
     plan.chown(BUNDLE, ground.first_id)
     plan.chown(f"{BUNDLE}/config.json", ground.first_id)
     if launch.wired:

@@ -13,6 +13,8 @@ from rollbox.settings import Settings
 Kind = Literal["runc", "gvisor", "other"]
 """`other` gets only what every runtime understands, and cgroups of its own, which vendors' hooks look for."""
 
+SIDECARS = "gvisor-bin"
+
 _PACKAGED = ("runc", "runsc", "crun")
 _SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
@@ -21,6 +23,8 @@ class Runtime(Struct, frozen=True):
     name: str
     path: str
     kind: Kind
+    sidecars: str = ""
+    """The folder of programs that gVisor's releases have had beside runsc since July 2026."""
 
 
 def search_path() -> str:
@@ -42,11 +46,14 @@ def find_runtime(name: str, settings: Settings) -> Runtime:
             )
     elif not (path := shutil.which(name, path=search_path())):
         fix = f"apt install {name}" if name in _PACKAGED else "install it, or use container or firecracker"
+        if name.lower() == "gvisor":
+            fix = "ask for runsc, which is gVisor's runtime"
         raise Unsupported(
             f"isolation {name!r} is not available: no OCI runtime of that name is on PATH or in the setting "
             f"runtimes. Fix: {fix}"
         )
-    return Runtime(name, path, kind_of(name))
+    kind, sidecars = kind_of(name), f"{os.path.dirname(os.path.realpath(path))}/{SIDECARS}"
+    return Runtime(name, path, kind, sidecars if kind == "gvisor" and os.path.isdir(sidecars) else "")
 
 
 def commands(runtime: Runtime, bundle: str, name: str, *, wired: bool) -> list[list[str]]:
