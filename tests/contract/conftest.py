@@ -63,6 +63,13 @@ def container_only():
 
 
 @pytest.fixture
+def host_limits():
+    """For what holds under gVisor too."""
+    if hosts.ISOLATION == "firecracker":
+        pytest.skip("this is how the host's kernel limits a workload")
+
+
+@pytest.fixture
 def no_microvm():
     if hosts.ISOLATION == "firecracker":
         pytest.skip("a microVM's fork is a snapshot, which carries processes and stores no image")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rollbox
+from tests.contract import hosts
 from tests.support.footprint import cgroup_directories, topmost
 from tests.support.timing import eventually, scaled
 from tests.support.workloads import FOREVER, memory_hog, output, wait_for
@@ -109,7 +110,9 @@ def small_machine(gaps):
 
 @pytest.mark.parametrize("own_first", [False, True], ids=["alone", "after-its-own"])
 @pytest.mark.every_kernel
-def test_a_kill_for_the_hosts_memory_raises(small_machine, new_host, container_only, own_first):
+def test_a_kill_for_the_hosts_memory_raises(small_machine, new_host, host_limits, own_first):
+    if own_first and hosts.GVISOR:
+        pytest.skip("gVisor gives memory back late, so the machine cannot be made smaller")
     directory, limit = small_machine
     with new_host(cgroup_parent=str(directory), pool=0).sandbox(memory="128MiB") as box:
         if own_first:

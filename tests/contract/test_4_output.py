@@ -47,7 +47,7 @@ def test_a_flood_costs_neither_side_its_size(host):
 
 
 def test_an_endless_flood_times_out(box):
-    result = box.exec("yes", timeout=scaled(0.1) + 0.4, max_output=100)
+    result = box.exec("yes", timeout=scaled(0.5), max_output=100)
     assert (result.status, result.truncated) == ("timeout", True)
 
 

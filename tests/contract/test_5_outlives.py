@@ -69,7 +69,7 @@ def test_after_the_disk_is_full(host, folder):
         assert output(box, f"rm {folder}/big; echo alive > again; cat again") == "alive"
 
 
-def test_after_kernel_objects_that_outlive_their_maker(host, container_only):
+def test_after_kernel_objects_that_outlive_their_maker(host, host_limits):
     source = """
 import ctypes
 libc, message = ctypes.CDLL(None), b'\\1' * 8200

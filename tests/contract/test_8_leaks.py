@@ -129,19 +129,22 @@ def test_the_next_host_removes_a_dead_owners_forks(footprint, embedded_only, no_
         eventually(lambda: host.images.usage() == 0)
 
 
-def test_a_lease_ends_while_its_owner_is_stopped(footprint, embedded_only, container_only):
+def test_a_lease_ends_while_its_owner_is_stopped(footprint, embedded_only, host_limits):
     script = (
         "import json, os, signal, sys, rollbox\n"
         "box = rollbox.connect(settings=json.loads(sys.argv[1])).sandbox()\n"
         f"box.spawn({FOREVER.split()}); print(flush=True); input()\n"
         "box.renew(0.2); os.kill(os.getpid(), signal.SIGSTOP)"
     )
-    command = [sys.executable, "-Wignore", "-c", script, json.dumps(hosts.settings_in(footprint.folder))]
+    settings = hosts.settings_in(footprint.folder) | {"pool": 0}
+    command = [sys.executable, "-Wignore", "-c", script, json.dumps(settings)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
         try:
             process.stdout.readline()
+            # Of gVisor the host sees only the kernel.
+            name = "runsc-sandbox" if hosts.GVISOR else FOREVER
             [sleeper] = eventually(
-                lambda: [task for task in footprint.processes() if task.command == FOREVER]
+                lambda: [task for task in footprint.processes() if task.command.startswith(name)]
             )
             process.stdin.write(b"\n")
             eventually(lambda: not sleeper.alive)

@@ -25,7 +25,7 @@ def test_nothing_runs_while_paused(box):
 
 
 def test_a_timeout_never_counts_a_pause(box):
-    timeout = 0.6 + scaled(0.1)
+    timeout = scaled(0.7)
     with box.spawn("read line", timeout=timeout) as patient, box.spawn(FOREVER, timeout=timeout) as endless:
         box.pause()
         time.sleep(timeout + 0.1)
