@@ -1,7 +1,6 @@
 """`rollbox grade`."""
 
 import argparse
-import asyncio
 import json
 import os
 import signal
@@ -13,6 +12,7 @@ from typing import Any
 
 import uvloop
 
+from rollbox.cli._stopping import until_signal
 from rollbox.client import aio
 from rollbox.errors import InvalidInput
 from rollbox.rollouts.grading._pipeline import DEFAULT_MEMORY, DEFAULT_TIMEOUT, Options
@@ -83,7 +83,7 @@ def _grade(args: argparse.Namespace) -> int:
         results = stack.enter_context(ResultsFile(args.out))
         run = Run(samples, problems, results, resume=args.resume, on_error=progress.error)
         advance = progress.show_bar(samples, stack) if sys.stderr.isatty() else None
-        stopped_by = uvloop.run(_until_signal(run, options, advance))
+        stopped_by = uvloop.run(until_signal(_on_a_host(run, options, advance), *_STOP_SIGNALS))
     _report(args, run, time.monotonic() - started, complete=not stopped_by)
     if stopped_by:
         print("rollbox: interrupted. The same command with --resume grades the rest", file=sys.stderr)
@@ -108,32 +108,9 @@ def _rereadable(path: str, stack: ExitStack) -> str:
     return f"/proc/self/fd/{copy.fileno()}"
 
 
-async def _until_signal(run: Run, options: Options, advance: Callable[[], object] | None) -> int | None:
-    """Grade until done. Gives the signal that cut the run short, if one did."""
-    loop = asyncio.get_running_loop()
-    received: list[int] = []
-
-    async def work() -> None:
-        async with aio.connect() as host:
-            await run.grade(host, options, advance)
-
-    def stop(number: int) -> None:
-        # A second signal must not cut the clean-up short.
-        if not received:
-            task.cancel()
-        received.append(number)
-
-    task = asyncio.create_task(work())
-    for number in _STOP_SIGNALS:
-        loop.add_signal_handler(number, stop, number)
-    try:
-        await task
-    except asyncio.CancelledError:
-        return received[0]
-    finally:
-        for number in _STOP_SIGNALS:
-            loop.remove_signal_handler(number)
-    return None
+async def _on_a_host(run: Run, options: Options, advance: Callable[[], object] | None) -> None:
+    async with aio.connect() as host:
+        await run.grade(host, options, advance)
 
 
 class _Progress:

@@ -1,17 +1,16 @@
 """`rollbox lab sweep`."""
 
 import argparse
-import asyncio
 import contextlib
 import json
 import os
 import signal
 import sys
-from collections.abc import Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollbox.cli import _lab_report
+from rollbox.cli._stopping import until_signal
 from rollbox.errors import Busy, Fault, InvalidInput, SandboxClosed
 from rollbox.spec import POLICIES
 
@@ -128,7 +127,9 @@ def _sweep(args: argparse.Namespace) -> int:
     try:
         with contextlib.closing(progress):
             stopped_by = uvloop.run(
-                _until_signal(sweep(args.out, given, url, resume=args.resume, progress=progress))
+                until_signal(
+                    sweep(args.out, given, url, resume=args.resume, progress=progress), *_STOP_SIGNALS
+                )
             )
         cause, code = ("interrupted", 128 + stopped_by) if stopped_by else ("", 0)
     except (Busy, Fault, SandboxClosed) as error:
@@ -142,30 +143,6 @@ def _sweep(args: argparse.Namespace) -> int:
         with contextlib.suppress(report.NoTrials):
             publish()
     return code
-
-
-async def _until_signal(work: Coroutine[Any, Any, None]) -> int | None:
-    """Gives the signal that cut the work short, if one did."""
-    loop, task, received = asyncio.get_running_loop(), asyncio.create_task(work), list[int]()
-
-    def stop(number: int) -> None:
-        # A second signal must not cut the clean-up short.
-        if not received:
-            task.cancel()
-        received.append(number)
-
-    # Under nohup a hang-up is ignored, and must stay so.
-    numbers = [n for n in _STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) is not signal.SIG_IGN]
-    for number in numbers:
-        loop.add_signal_handler(number, stop, number)
-    try:
-        await task
-    except asyncio.CancelledError:
-        return received[0]
-    finally:
-        for number in numbers:
-            loop.remove_signal_handler(number)
-    return None
 
 
 class _Progress:
