@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from rollbox import Fault, JobQueue
+from rollbox.jobs import status
 from rollbox.machine.ids import find_ids
-from tests.jobs.workers import Workers, has_said, log_of, outputs, until, worker_here
+from tests.jobs.workers import Workers, has_said, log_of, outputs, soon, until, worker_here
 from tests.support.gpus import FakeGpus
 from tests.support.timing import scaled
 
@@ -72,6 +73,19 @@ def test_a_job_gets_a_whole_gpu_unless_it_asks_for_a_share_or_none(queue, tmp_pa
         assert worker.wait(scaled(100)) == 0
     assert (log_of(queue, whole), log_of(queue, none)) == ("1\n", "0\n")
     assert queue.get(greedy).cause == "cuda-oom"
+
+
+@pytest.mark.long
+def test_a_smoke_test_waits_for_a_gpu_that_another_workers_job_has(queue, tmp_path):
+    gpus, needs_one = FakeGpus(tmp_path, count=1), "--smoke-test=ls /dev/nvidia0"
+    [job] = queue.submit(f"echo began; {until()}")
+    with Workers(queue.url, tmp_path) as workers:
+        workers.start(needs_one, env=gpus.env)
+        has_said(queue, job, "began")
+        second = workers.start(needs_one, "--until-empty", "--lease=2", env=gpus.env)
+        soon(lambda: any("every GPU is in use" in info.reason for info in status.workers(queue._store)))
+        workers.open()
+        assert second.wait(scaled(100)) == 0
 
 
 async def test_the_fleet_is_asked_before_a_claim_and_told_when_the_worker_is_idle(queue, tmp_path):

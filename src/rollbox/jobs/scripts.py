@@ -14,7 +14,9 @@ from rollbox.spec import MIB, format_size
 MAX_SCRIPT = 4 * MIB
 
 _DATA = (".json", ".jsonl", ".ipynb", ".yaml", ".yml", ".toml", ".csv")
-_IMPORT = re.compile(rb"(?:\s*#.*\n)*+\s*(?:import [\w., ]+(?:[;#\n]|\Z)|from [\w.]+ import )")
+_PYTHON = re.compile(
+    rb"(?:\s*#.*\n)*+\s*(?:\x22{3}|\x27{3}|import [\w., ]+(?:[;#\n]|\Z)|from [\w.]+ import )"
+)
 _ANY_SHELL = 'if command -v bash >/dev/null; then exec bash "$@"; else exec sh "$@"; fi'
 
 
@@ -57,6 +59,6 @@ def command_for(path: str, data: bytes) -> list[str]:
     if data.startswith(b"#!"):
         return [path]
     suffix = posixpath.splitext(path)[1].lower()
-    if suffix == ".py" or (suffix not in (".sh", ".bash") and _IMPORT.match(data)):
+    if suffix == ".py" or (suffix not in (".sh", ".bash") and _PYTHON.match(data)):
         return ["python3", path]
     return ["/bin/sh", "-c", _ANY_SHELL, "sh", path]

@@ -21,6 +21,8 @@ async def smoke_test(site: Site, info: HostInfo, need: Room) -> str:
         return "; ".join(map(str, info.problems)) or "this machine can start no sandbox"
     if info.gpus and all(gpu.quarantine for gpu in info.gpus):
         return f"every GPU is quarantined: {info.gpus[0].quarantine}"
+    if site.options.smoke_test and info.gpus and not _has_free_gpu(info):
+        raise Busy("every GPU is in use")
     try:
         spool = site.scratch.new()
     except OSError as error:
@@ -49,11 +51,14 @@ async def smoke_test(site: Site, info: HostInfo, need: Room) -> str:
     return ""
 
 
+def _has_free_gpu(info: HostInfo) -> bool:
+    return any(not (gpu.taken or gpu.shares or gpu.quarantine) for gpu in info.gpus)
+
+
 async def _try(site: Site, info: HostInfo, need: Room, spool: Spool) -> None:
     options = sandbox_options(site, spool, {})
     # It reserves no core, and takes a GPU only if one is free, so as not to wait behind a job.
-    gpus = int(any(not (gpu.taken or gpu.shares or gpu.quarantine) for gpu in info.gpus))
-    options.update({"memory": need.memory, "gpus": gpus})
+    options.update({"memory": need.memory, "gpus": int(_has_free_gpu(info))})
     async with site.host.sandbox(**options) as box:
         for command in filter(None, (_WRITE, site.options.smoke_test)):
             result = await box.exec(command, cwd=site.options.workdir, timeout=_SECONDS)

@@ -115,9 +115,9 @@ class Worker:
         try:
             problem = await smoke_test(self._site, self._info, need)
         except Busy as error:
-            # Other workers' jobs have every core, which says nothing against this one.
+            # Jobs have every core or GPU, which says nothing against this worker.
             self._reason = f"its smoke test waits for room: {error}"
-            await pause(_POLL_SECONDS, self._site.stopping)
+            await pause(_IDLE_POLL_SECONDS, self._site.stopping)
             return
         if problem:
             self._break(f"its smoke test failed: {problem}")

@@ -24,6 +24,7 @@ DROPS = {
     "no shebang, naïve 実験 $(x).sh": f"[[ a == a ]] || exit 1\n{SHELL}".encode(),
     "train.py": PYTHON.replace("\n", "\r\n").encode("utf-8-sig"),
     "python-without-a-suffix": PYTHON.encode(),
+    "documented": f'"""Trains."""\n{PYTHON}'.encode(),
     "in/a/folder.sh": SHELL.encode(),
     "!first.sh": SHELL.encode(),
 }
