@@ -18,11 +18,11 @@ def data(tmp_path):
 
 
 def test_a_read_only_mount_cannot_be_changed(host, data):
-    with host.sandbox(mounts=[f"{data}:/srv/data"]) as box:
-        assert box.read("/srv/data/sub/file") == b"original"
+    with host.sandbox(mounts=[f"{data}:/mnt/data"]) as box:
+        assert box.read("/mnt/data/sub/file") == b"original"
         for change in ("echo x > sub/file", "touch new", "rm sub/file", "chmod 777 sub"):
-            assert b"Read-only" in box.exec(change, cwd="/srv/data").stderr
-        assert output(box, "ls -A /srv/data/..") == "data"
+            assert b"Read-only" in box.exec(change, cwd="/mnt/data").stderr
+        assert output(box, "ls -A /mnt/data/..") == "data"
 
 
 @pytest.mark.parametrize("disk", [None, "16MiB"])
