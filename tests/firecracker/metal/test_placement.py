@@ -94,5 +94,6 @@ def test_rate_limits_reach_the_devices_and_hold(new_host, small):
         limiters += [devices["network-interfaces"][0][f"{way}_rate_limiter"] for way in ("rx", "tx")]
         rates = [each["bandwidth"]["size"] * 1000 / each["bandwidth"]["refill_time"] for each in limiters]
         assert rates == pytest.approx([1 << 20] * 4, rel=0.001)
-        # A limit can only make it slower, so a slow machine cannot fail this.
-        assert box.exec("dd if=/dev/zero of=large bs=64k count=64 conv=fsync").seconds > 2.5
+        # Direct, since the overlay ignores fsync. A limit only slows it, so a slow machine cannot fail this.
+        result = box.exec("dd if=/dev/zero of=large bs=64k count=48 oflag=direct")
+        assert (result.exit_code, result.seconds > 2) == (0, True), result
