@@ -28,7 +28,8 @@ from tests.jobs.workers import Workers, outputs
 from tests.support import minio, offline
 
 _WORKERS, _JOBS = 8, 1000
-_MISHAP_SECONDS = 4
+_MISHAPS = 12
+"""Spread over the jobs. By the clock, a slow machine would spend all its time starting workers."""
 _LEASE = 5
 
 
@@ -77,12 +78,13 @@ def job_chaos(folder: Path) -> Iterator[Row]:
             Counter[str](),
         )
         while status.backlog(store, 1) != status.Backlog(0, 0):
-            time.sleep(_MISHAP_SECONDS)
+            time.sleep(1)
             for worker in [worker for worker, until in frozen.items() if time.monotonic() > until]:
                 worker.send_signal(signal.SIGCONT)
                 del frozen[worker]
             busy = [worker for worker in running if worker not in frozen and "starts" in worker.said()]
-            if busy and store.page(layout.PENDING, limit=1):
+            done = sum(worker.said().count(" is done") for worker in workers.started)
+            if busy and mishaps.total() < min(_MISHAPS, done * (_MISHAPS + 2) // _JOBS):
                 victim, kind = chance.choice(busy), ("killed", "frozen")[mishaps.total() % 2]
                 mishaps[kind] += 1
                 if kind == "killed":
