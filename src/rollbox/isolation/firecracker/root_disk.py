@@ -27,6 +27,8 @@ FILE = "root.ext4"
 MAX_SIZE, MAX_FILES = 128 * GIB, 4_000_000
 _PACKAGE_LISTS = ("/var/lib/dpkg/status", "/var/lib/rpm", "/var/lib/pacman/local", "/lib/apk/db/installed")
 _NO_SYMLINKS = 0x200000
+# A checkpoint is converted anew, and the files that rollbox adds must not seem changed in it.
+_SAME_TIMES = '[ ! -d "$0" ] || find "$0" -exec touch -h -d @1700000000 {} +; exec "$@"'
 _DIRECTORY = Entry(stat.S_IFDIR | 0o755)
 _RUNTIME = dict.fromkeys(("/dev", "/proc", "/sys", "/etc"), _DIRECTORY) | NETWORK_FILES
 
@@ -108,6 +110,7 @@ async def _copy_view(warden: Warden, plan: Plan, folder: str, what: str) -> None
     """Slots: the report and the output."""
     open(disk := f"{folder}/{FILE}", "xb").close()
     command = files.mkfs_command(disk, MAX_SIZE, "-N", str(MAX_FILES), "-d", f"{warden.folder}/top")
+    command = ["/bin/sh", "-c", _SAME_TIMES, f"{warden.folder}/fixed", *command]
     plan.exec(command[0], command, {}, [plan.open(os.devnull, os.O_RDONLY), 1, 1, 0], report=3)
     keeper, (report, theirs) = warden.keeper(), packet_pair()
     with report, contextlib.closing(Console()) as output:
