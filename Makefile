@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SPREAD := -q --numprocesses=auto --maxprocesses=8 --dist=loadfile
+# Many tests wait more than they compute, so two cores keep four workers busy.
+WORKERS ?= $(shell n=$$(nproc); echo $$((n > 6 ? 8 : n + 2)))
+SPREAD := -q --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 AGENT_SOURCES := $(wildcard guest-agent/*.[ch] guest-agent/*/*.[ch]) hatch_build.py
 
 # Programs that the tests and benchmarks run, as Debian names them. A test skips, and says so, without its own.

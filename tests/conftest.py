@@ -15,6 +15,13 @@ def pytest_ignore_collect(collection_path):
     return True if collection_path.name == "offline" and not offline.is_inside() else None
 
 
+def pytest_collection_modifyitems(config, items):
+    """Files with a timeout of their own are the long ones. Begun last, they would leave the other workers idle."""
+    if hasattr(config, "workerinput"):
+        long_files = {item.path for item in items if item.get_closest_marker("timeout")}
+        items.sort(key=lambda item: item.path not in long_files)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
     """No test reads the developer's settings, or shares a ledger with their engines."""

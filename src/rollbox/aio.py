@@ -19,6 +19,8 @@ from rollbox.errors import (
     WeakerIsolation,
 )
 from rollbox.images.image import Image, ImageConfig, Pruned
+from rollbox.jobs.aio import JobQueue
+from rollbox.jobs.records import Job
 from rollbox.rollouts.grading import agrade as grade
 from rollbox.rollouts.tasks._aio import Episode, TaskEnv, open_task, run_tasks
 from rollbox.rollouts.tasks._records import Group, Rollout, Step
@@ -54,6 +56,8 @@ __all__ = [
     "ImageConfig",
     "Images",
     "InvalidInput",
+    "Job",
+    "JobQueue",
     "Mount",
     "NeuronDevice",
     "Placement",

@@ -21,6 +21,6 @@ async def test_a_disk_dir_that_cannot_be_written_is_named_with_its_fix(connect, 
         await host.sandbox(disk="16MiB")
 
 
-async def test_an_unknown_back_end_is_a_bad_setting(connect):
-    with pytest.raises(rollbox.InvalidInput, match="choose from auto, container, firecracker"):
-        await connect(isolation="nope")
+async def test_an_unknown_back_end_is_taken_for_a_runtime_that_is_missing(connect):
+    with pytest.raises(rollbox.Unsupported, match="no OCI runtime of that name"):
+        await (await connect(isolation="nope")).sandbox()

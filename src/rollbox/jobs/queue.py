@@ -24,7 +24,7 @@ from rollbox.jobs.store import Entry, entries, open_store
 _AT_ONCE = 16
 _POLL_SECONDS = 0.5
 _CLOCK_SLACK = 5
-_ENDED = ("done", "failed", "cancelled")
+ENDED = ("done", "failed", "cancelled")
 
 Path = str | os.PathLike[str]
 
@@ -189,7 +189,7 @@ class JobQueue:
     def cancel(self, job: Job | str) -> Job:
         """A running job is killed at its worker's next heartbeat. One that has ended is returned as it is."""
         outcome = Outcome("cancelled")
-        return self._change(job, lambda now: None if now.state in _ENDED else records.ended(now, outcome))
+        return self._change(job, lambda now: None if now.state in ENDED else records.ended(now, outcome))
 
     def retry(self, job: Job | str) -> Job:
         """Queues a failed or cancelled job again, with all its retries. Any other is returned as it is."""
@@ -204,7 +204,7 @@ class JobQueue:
     def wait(self, job: Job | str, timeout: float | None = None) -> Job:
         """Returns the job once it is done, failed or cancelled. Raises `Busy` when the time is up."""
         deadline = time.monotonic() + (arguments.seconds(timeout, "timeout") or float("inf"))
-        while (job := self.get(job)).state not in _ENDED:
+        while (job := self.get(job)).state not in ENDED:
             if time.monotonic() > deadline:
                 raise Busy(f"{job.id} is still {job.state} after {timeout:g} s")
             time.sleep(_POLL_SECONDS)
@@ -237,7 +237,7 @@ class JobQueue:
                 if number < job.attempt and attempt is None:
                     number, position = number + 1, 0
                     continue
-                if job.state in _ENDED or (attempt and (job.attempt > attempt or job.state != "running")):
+                if job.state in ENDED or (attempt and (job.attempt > attempt or job.state != "running")):
                     return
             except Fault:
                 pass
