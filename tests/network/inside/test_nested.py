@@ -21,6 +21,7 @@ def test_images_come_from_the_mirror_and_the_policy_holds(host_ports, tmp_path):
         ):
             curl = "docker run --rm -v /usr:/usr:ro -v /lib:/lib:ro tools:1 /usr/bin/curl -s"
             assert output(box, f"{curl} -o /dev/null -w '%{{http_code}}' example.test") == "200"
+            assert output(box, f"{curl} example.test/mebibytes/4 | wc -c") == str(4 << 20)
             assert box.exec(f"{curl} {PRIVATE[0]}").exit_code == 7
             output(box, "nft flush ruleset")
             expect(box, open=[PUBLIC], closed=[*PRIVATE, f"{HOST_PUBLIC}:{host_ports[0]}"])

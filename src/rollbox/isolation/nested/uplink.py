@@ -10,7 +10,7 @@ from ipaddress import IPv4Address
 
 from rollbox.errors import Fault
 from rollbox.isolation import plan as steps
-from rollbox.isolation.network.addresses import DEVICE, GUEST, GUEST_GATEWAY, GUEST_SUBNET
+from rollbox.isolation.network.addresses import DEVICE, GUEST, GUEST_GATEWAY, GUEST_SUBNET, MTU
 from rollbox.isolation.network.link import Link, Networks
 from rollbox.isolation.nursery import Ground
 from rollbox.isolation.plan import Plan
@@ -20,7 +20,7 @@ _NS_GET_USERNS, _GET_INDEX = 0xB701, 0x8933
 _NEW_LINK, _SET_LINK, _NEW_ADDRESS, _NEW_ROUTE = 16, 19, 20, 24
 _ACKNOWLEDGED, _CREATE_NEW = 0x5, 0x600
 _NAME, _LINK_INFO, _NAMESPACE_FD, _KIND, _KIND_DATA, _PEER = 3, 18, 28, 1, 2, 1
-_LOCAL_ADDRESS, _GATEWAY = 2, 5
+_LOCAL_ADDRESS, _MTU, _GATEWAY = 2, 4, 5
 # The main table, set up at boot, of global scope, unicast.
 _DEFAULT_ROUTE = struct.pack("8BI", socket.AF_INET, 0, 0, 0, 254, 3, 0, 1, 0)
 
@@ -44,7 +44,8 @@ def _raise(routing: socket.socket, name: str, address: IPv4Address) -> None:
     index = struct.unpack("16xi20x", fcntl.ioctl(routing, _GET_INDEX, struct.pack("40s", name.encode())))[0]
     head = struct.pack("BB2xI", socket.AF_INET, GUEST_SUBNET.prefixlen, index)
     _ask(routing, _NEW_ADDRESS, head + _attribute(_LOCAL_ADDRESS, address.packed))
-    _ask(routing, _SET_LINK, _link(name, up=True))
+    # A burst of small frames overflows gVisor's socket, and slirp4netns takes seconds over each loss.
+    _ask(routing, _SET_LINK, _link(name, up=True) + _attribute(_MTU, struct.pack("I", MTU)))
 
 
 async def _routing_socket(ground: Ground, net: int) -> socket.socket:

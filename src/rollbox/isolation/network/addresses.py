@@ -3,6 +3,7 @@
 from ipaddress import IPv4Address, IPv4Network
 
 DEVICE = "eth0"
+MTU = 65520
 HOST_NAME = "host.rollbox.internal"
 """Stands for the host's loopback address."""
 

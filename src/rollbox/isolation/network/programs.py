@@ -15,7 +15,7 @@ from rollbox.errors import Fault, Unsupported
 from rollbox.guest import wire
 from rollbox.isolation import plan as steps
 from rollbox.isolation.keeper import Keeper, memory_file, packet_pair, readable
-from rollbox.isolation.network.addresses import DEVICE, SUBNET
+from rollbox.isolation.network.addresses import DEVICE, MTU, SUBNET
 from rollbox.isolation.plan import Plan
 
 MAX_FLOWS = 2048
@@ -154,7 +154,7 @@ class Namespace:
         plan.lower_limit(resource.RLIMIT_NOFILE, MAX_FLOWS)
         plan.die_with_parent()
         arguments = [
-            "slirp4netns", "--configure", "--mtu=65520", f"--cidr={SUBNET}", "--disable-dns",
+            "slirp4netns", "--configure", f"--mtu={MTU}", f"--cidr={SUBNET}", "--disable-dns",
             *([] if host_loopback else ["--disable-host-loopback"]), "--enable-sandbox", "--enable-seccomp",
             "--exit-fd=3", "--ready-fd=4", "--netns-type=path", "/proc/self/fd/5", DEVICE,
         ]  # fmt: skip
