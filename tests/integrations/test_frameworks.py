@@ -148,12 +148,36 @@ def test_verls_reward_manager():
     offline.run_folder(HERE / "verl/offline", python=programs / "python", env=tools.with_source())
 
 
+# As in docs/frameworks.md. The environment has what rollbox depends on, and rollbox itself comes as a mount.
+AS_A_JOB = """
+    rollbox() { "$PYTHON" -m rollbox "$@"; }
+    export ROLLBOX_TOKEN=secret ROLLBOX_QUEUE="$FOLDER/queue"
+    "$PYTHON" -m rollbox serve 2>/dev/null &
+    rollbox job submit --no-code --memory 10GiB --secret ROLLBOX_TOKEN --network host.rollbox.internal \\
+        -e ROLLBOX_URL=http://host.rollbox.internal:7655 "$SCRIPT" -- --steps 2 --model "$MODEL"
+    ROLLBOX_NETWORK_EXCEPTIONS=127.0.0.1:7655 rollbox worker --until-empty --secret ROLLBOX_TOKEN \\
+        --mount "$PYTHONPATH:/mnt/src" \\
+        --mount "$HUB:/mnt/hub" -e PYTHONPATH=/mnt/src -e HF_HUB_CACHE=/mnt/hub -e HF_HUB_OFFLINE=1
+    kill $!
+    rollbox job logs grpo.py
+    rollbox job fetch grpo.py -o "$FOLDER/out"
+"""
+
+
 @pytest.mark.long
-def test_the_grpo_example(tmp_path):
-    python = tools.python_env("trl", "trl==1.20.0", "torch==2.16.0", with_rollbox=True) / "python"
-    fetch = f"snapshot_download({MODEL!r}, allow_patterns=['*.json', '*.txt', '*.safetensors'])"
-    subprocess.run([python, "-c", f"from huggingface_hub import snapshot_download; {fetch}"], check=True)
-    run([python, CHECKOUT / "examples/grpo.py", "--steps", 2, "--out", tmp_path])
-    steps = json.loads((tmp_path / "steps.json").read_text())
+@pytest.mark.parametrize("queued", [False, True], ids=["directly", "queued"])
+def test_the_grpo_example(tmp_path, queued):
+    python = tools.python_env("trl", "trl==1.20.0", "torch==2.16.0", *tools.dependencies()) / "python"
+    fetch = f"print(snapshot_download({MODEL!r}, allow_patterns=['*.json', '*.txt', '*.safetensors']))"
+    snapshot = subprocess.check_output(
+        [python, "-c", f"from huggingface_hub import snapshot_download; {fetch}"]
+    )
+    script, hub = CHECKOUT / "examples/grpo.py", Path(snapshot.decode().strip()).parents[2]
+    if queued:
+        places = {"PYTHON": python, "FOLDER": tmp_path, "SCRIPT": script, "HUB": hub, "MODEL": MODEL}
+        print(run(["sh", "-ec", AS_A_JOB], **{name: str(each) for name, each in places.items()}))
+    else:
+        print(run([python, script, "--steps", 2, "--out", tmp_path / "out"]))
+    steps = json.loads(next((tmp_path / "out").rglob("steps.json")).read_text())
     assert [0 < each["reward_seconds"] < each["seconds"] for each in steps] == [True, True]
     assert any(0 < each["reward"] < 1 for each in steps)

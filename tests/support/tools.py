@@ -58,7 +58,10 @@ def conda_program(program, package):
     return cached(f"conda-{program}", package, make) / "prefix/bin" / program
 
 
+def dependencies():
+    return tomllib.loads((SOURCE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
 def conda_python_env(name, *requirements):
     """As `python_env`, on conda's Python 3.12 and with what rollbox depends on."""
-    ours = tomllib.loads((SOURCE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
-    return python_env(name, *requirements, *ours, python=conda_program("python3.12", "python=3.12"))
+    return python_env(name, *requirements, *dependencies(), python=conda_program("python3.12", "python=3.12"))
