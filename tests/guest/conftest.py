@@ -52,7 +52,8 @@ def agent(sanitized_agent, tmp_path_factory):
     for name in ("root", "socket"):
         (folder / name).mkdir()
     namespaces = ["unshare", "--map-root-user", "--mount", "--net", "--ipc", "--pid", "--kill-child"]
-    options = "log_path=/work/report:detect_leaks=0"
+    # The nonsense includes requests to send these two signals.
+    options = "log_path=/work/report:detect_leaks=0:handle_sigfpe=0:handle_sigbus=0"
     env = {"PATH": "/usr/bin:/bin", "ASAN_OPTIONS": options, "UBSAN_OPTIONS": options}
     command = mortal([*namespaces, "sh", "-ec", ENTER, "sh", sanitized_agent], "KILL")
     with (
