@@ -34,10 +34,12 @@ bool acknowledge(struct job *job, uint64_t position) {
 }
 
 bool accept_input(struct job *job, uint64_t position, struct bytes data) {
+    /* The host goes on sending until it hears of the end. */
+    if (job->done) return true;
     if (position > job->input_received) return false;
     /* After a reconnection the host sends again all that it was not credited for. */
     uint64_t seen = job->input_received - position;
-    if (seen >= data.size || job->done) return true;
+    if (seen >= data.size) return true;
     if (job->input.size + data.size - seen > WINDOW) return false;
     buffer_add(&job->input, data.data + seen, data.size - seen);
     job->input_received += data.size - seen;

@@ -154,17 +154,22 @@ class Guest:
 
     def _read(self) -> None:
         assert self._socket
+        connection = self._socket
         try:
-            data = self._socket.recv(wire.MAX_CHUNK)
+            data = connection.recv(wire.MAX_CHUNK)
         except BlockingIOError:
             return
         except OSError:
             data = b""
+        # A peer that closes with bytes unread leaves an error. uvloop then calls a reader once, and never again.
+        reset = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         try:
-            if not data:
-                self._break(None)
-            else:
+            while data:
                 self._parse(self._inbox + data)
+                if not reset or self._socket is not connection:
+                    return
+                data = connection.recv(wire.MAX_CHUNK)
+            self._break(None)
         except ProtocolError as error:
             self._break(Fault(f"the sandbox's agent broke the protocol: {error}"))
 

@@ -151,7 +151,7 @@ class Keeper:
         except BlockingIOError:
             return False
         except ConnectionError:
-            pass  # The reader hears of it next.
+            self._loop.call_soon(self._read_to_end)
         return True
 
     def _write(self) -> None:
@@ -164,13 +164,23 @@ class Keeper:
         if not self._backlog:
             self._loop.remove_writer(self._control.fileno())
 
-    def _read(self) -> None:
+    def _read_to_end(self) -> None:
+        """uvloop calls a reader once when its socket has an error, and never again."""
+        while self._read():
+            pass
+
+    def _read(self) -> bool:
+        """Returns whether there may be more."""
         if self.failure:
-            return
+            return False
         try:
             data = self._control.recv(4096)
-        except (BlockingIOError, ConnectionResetError):
-            return  # A reset only says that orders went unread. What was sent before it is still there.
+        except BlockingIOError:
+            return False
+        except ConnectionResetError:
+            # A reset only says that orders went unread. What was sent before it is still there.
+            self._read_to_end()
+            return False
         if not data:
             self.close(Fault("rollbox's keeper process ended, and took its sandboxes along"))
         elif wire.HEADER.unpack_from(data)[1] == wire.FAULT:  # No wait status has that value.
@@ -178,6 +188,7 @@ class Keeper:
         else:
             for number, status, expired in _ENDING.iter_unpack(data):
                 self._children.pop(number).set_result(Death(status, bool(expired)))
+        return True
 
     def close(self, failure: Fault | None = None) -> None:
         """Hangs up, which makes the keeper end its children."""

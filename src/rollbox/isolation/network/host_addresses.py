@@ -48,9 +48,16 @@ class HostAddresses:
                 if error.errno != errno.ENOBUFS:
                     break
                 changed = True  # Events were lost.
+                self._loop.call_soon(self._watch_again)
         if changed:
             self._known = None
             self._on_change()
+
+    def _watch_again(self) -> None:
+        """uvloop stops watching a socket that has had an error."""
+        if (fd := self._events.fileno()) >= 0:
+            self._loop.remove_reader(fd)
+            self._loop.add_reader(fd, self._take_events)
 
     def close(self) -> None:
         self._loop.remove_reader(self._events.fileno())

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # A GPU cannot be reset while a process has NVML open.
 _IDLE_SECONDS = 20.0
+_ENDED = "the process that asks NVML ended: the driver crashed it, or nvidia-ml-py is missing"
 
 
 class DriverError(Exception):
@@ -147,9 +148,7 @@ class Nvml:
         with contextlib.suppress(OSError):
             data = channel.recv(1 << 16)
         if not data:
-            return self._stop(
-                "the process that asks NVML ended: the driver crashed it, or nvidia-ml-py is missing"
-            )
+            return self._stop(_ENDED)
         *lines, self._unread = (self._unread + data).split(b"\n")
         for message in (msgspec.json.decode(line, type=_Message) for line in lines):
             if message.xid is not None:
@@ -157,6 +156,9 @@ class Nvml:
             elif not self._reply.done():
                 error = message.error and f"NVML failed: {message.error}"
                 self._reply.set_result(_Message(message.result, error))
+        # uvloop calls a reader once when its socket has an error, and never again.
+        if self._channel is channel and channel.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self._stop(_ENDED)
         return None
 
     def _stop(self, cause: str = "the host is closed") -> None:
