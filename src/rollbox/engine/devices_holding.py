@@ -15,7 +15,7 @@ from rollbox.errors import Fault, SandboxClosed, Unsupported
 from rollbox.guest import wire
 from rollbox.guest.entries import EntryReader
 from rollbox.guest.job import Job
-from rollbox.isolation.container import Container
+from rollbox.isolation.container_cell import Container
 from rollbox.machine.accelerators import health, mps, nvidia, processes
 from rollbox.machine.accelerators.nvml import DriverError
 from rollbox.machine.accelerators.packing import FREE, Picks

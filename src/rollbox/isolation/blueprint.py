@@ -10,13 +10,20 @@ from msgspec import Struct
 from rollbox.isolation import plan as steps
 from rollbox.isolation import rootfs, seccomp
 from rollbox.isolation.backend import Shape
-from rollbox.isolation.nursery import WARM_SOCKET, Nursery
+from rollbox.isolation.nursery import WARM_SOCKET, Ground, Nursery
 from rollbox.isolation.plan import NO_SLOT, Plan
 from rollbox.isolation.policy import workload_policy
 from rollbox.machine.cgroups import Group
 
 SPARE_TASKS = 128
 """Room above the limit on processes, which the agent hands out so that a command can start beside a fork bomb."""
+
+IPC_SYSCTLS = {
+    "kernel/shm_rmid_forced": "1",
+    "kernel/msgmni": "16",
+    "kernel/sem": "32000 32000 500 512",
+}
+"""System V objects outlive an OOM kill, and could hold all of the memory. Before Linux 5.19 these are refused."""
 
 _DOCKER_DATA = "/var/lib/docker"
 
@@ -117,14 +124,22 @@ def body(nursery: Nursery, layout: rootfs.Layout, shape: Shape, siting: Siting) 
     plan.hostname("sandbox")
     plan.loopback()
     plan.write("user/max_user_namespaces", "256" if shape.nested else "0", at=sysctls)
-    # A segment that outlived its process could hold all of the memory. Before Linux 5.19 this is refused.
-    plan.write("kernel/shm_rmid_forced", "1", at=sysctls, optional=True)
-    # So could message queues and semaphores, which have no such switch, and which no watchdog sees.
-    plan.write("kernel/msgmni", "16", at=sysctls, optional=True)
-    plan.write("kernel/sem", "32000 32000 500 512", at=sysctls, optional=True)
+    for name, value in IPC_SYSCTLS.items():
+        plan.write(name, value, at=sysctls, optional=True)
     if not shape.nested:
         plan.seccomp(seccomp.after_building(clone3=bool(ground.cgroups.agents)))
 
+    warm = NO_SLOT if shape.preload is None else WARM_SOCKET
+    born_in = FIRST_DIR if ground.cgroups.agents else NO_SLOT
+    fds = (0, _LISTENER, warm, OOM_EVENTS, born_in, scratch, disk)
+    become_agent(plan, ground, shape, siting, fds, FIRST_CGROUP)
+    return bytes(plan)
+
+
+def become_agent(
+    plan: Plan, ground: Ground, shape: Shape, siting: Siting, fds: Sequence[int], first_join: int
+) -> None:
+    """The last step. The agent watches the limits that no cgroup keeps."""
     watched_memory = 0 if "memory" in ground.cgroups.dirs else shape.memory
     watched_disk = (shape.disk or 0) if siting.polled_disk else 0
     writes_to_host = any(mount.mode == "cache" for mount in shape.mounts)
@@ -137,15 +152,11 @@ def body(nursery: Nursery, layout: rootfs.Layout, shape: Shape, siting: Siting) 
         seccomp=seccomp.for_commands(fix_placement=siting.fix_placement, no_set_id=writes_to_host),
         nested=shape.nested,
     )
-    warm = NO_SLOT if shape.preload is None else WARM_SOCKET
-    born_in = FIRST_DIR if ground.cgroups.agents else NO_SLOT
-    fds = (0, _LISTENER, warm, OOM_EVENTS, born_in, scratch, disk)
-    joins = range(FIRST_CGROUP, FIRST_CGROUP + siting.cgroups)
-    if rootless and ground.ids.uid == 0 and "pids" not in ground.cgroups.dirs:
+    if ground.ids.kind != "root" and ground.ids.uid == 0 and "pids" not in ground.cgroups.dirs:
         # It is the watchdog for memory that counts processes.
         watched_memory = watched_memory or 1 << 62
+    joins = range(first_join, first_join + siting.cgroups)
     plan.agent(policy, fds, joins, (siting.processes, watched_memory, watched_disk))
-    return bytes(plan)
 
 
 def mount_upper(index: int) -> str:

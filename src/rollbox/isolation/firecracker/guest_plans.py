@@ -13,7 +13,7 @@ from rollbox.guest.binaries import python_main
 from rollbox.isolation import plan as steps
 from rollbox.isolation import rootfs, seccomp
 from rollbox.isolation.backend import Shape
-from rollbox.isolation.blueprint import SPARE_TASKS, mount_upper
+from rollbox.isolation.blueprint import IPC_SYSCTLS, SPARE_TASKS, mount_upper
 from rollbox.isolation.firecracker import config
 from rollbox.isolation.firecracker.init import AGENT_PORT, STAND_IN_PORT
 from rollbox.isolation.plan import NO_SLOT, Plan
@@ -43,13 +43,7 @@ _SYSCTLS = {
     # Its address would be the same in every clone.
     "net/ipv6/conf/eth0/disable_ipv6": "1",
 }
-_SANDBOX_SYSCTLS = {
-    "user/max_user_namespaces": "0",
-    # System V objects outlive an OOM kill, and could hold all of the memory.
-    "kernel/shm_rmid_forced": "1",
-    "kernel/msgmni": "16",
-    "kernel/sem": "32000 32000 500 512",
-}
+_SANDBOX_SYSCTLS = {"user/max_user_namespaces": "0", **IPC_SYSCTLS}
 
 
 class Plans(Struct, frozen=True):

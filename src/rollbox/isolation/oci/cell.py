@@ -11,7 +11,7 @@ from msgspec import structs
 from rollbox.errors import Fault, Unsupported
 from rollbox.isolation import rootfs
 from rollbox.isolation.backend import Shape
-from rollbox.isolation.container import Container
+from rollbox.isolation.container_cell import Container
 from rollbox.isolation.keeper import Death
 from rollbox.isolation.nursery import Nursery
 from rollbox.isolation.plan import Plan

@@ -28,12 +28,6 @@ STAGED_AGENT = f"{rootfs.STAGE}/agent"
 
 _DOOR = 63
 """Where guest-agent/runtime.c puts the agent's stdin."""
-_SYSCTLS = {
-    # System V objects outlive an OOM kill, and could hold all of the memory. Before Linux 5.19 these are refused.
-    "kernel/shm_rmid_forced": "1",
-    "kernel/msgmni": "16",
-    "kernel/sem": "32000 32000 500 512",
-}
 
 
 def parts(
@@ -115,7 +109,7 @@ def _agent(ground: Ground, shape: Shape, siting: blueprint.Siting, slots: Mappin
     plan, cgroups = Plan(), ground.cgroups
     is_real_root = ground.ids.kind != "root" and ground.ids.uid == 0
     plan.write("/proc/sys/user/max_user_namespaces", "0")
-    for name, value in _SYSCTLS.items():
+    for name, value in blueprint.IPC_SYSCTLS.items():
         plan.write(f"/proc/sys/{name}", value, optional=True)
     for path in hidden_files(shape):
         plan.unmount(path, optional=True)
@@ -123,22 +117,8 @@ def _agent(ground: Ground, shape: Shape, siting: blueprint.Siting, slots: Mappin
     plan.seccomp(seccomp.allow_list())
     plan.seccomp(seccomp.after_building(clone3=bool(cgroups.agents)))
 
-    watched_memory = 0 if "memory" in cgroups.dirs else shape.memory
-    watched_disk = (shape.disk or 0) if siting.polled_disk else 0
-    writes_to_host = any(mount.mode == "cache" for mount in shape.mounts)
-    policy = workload_policy(
-        sudo=shape.sudo,
-        writes_to_host=writes_to_host,
-        node=siting.node,
-        watched_memory=watched_memory,
-        watched_disk=watched_disk,
-        seccomp=seccomp.for_commands(fix_placement=siting.fix_placement, no_set_id=writes_to_host),
-    )
-    if is_real_root and "pids" not in cgroups.dirs:
-        watched_memory = watched_memory or 1 << 62  # It is the watchdog for memory that counts processes.
     rest = [slots.get(name, NO_SLOT) for name in ("oom_events", "born_in", "scratch", "disk")]
-    joins = range(len(slots), len(slots) + siting.cgroups)
-    plan.agent(policy, (0, _DOOR, NO_SLOT, *rest), joins, (siting.processes, watched_memory, watched_disk))
+    blueprint.become_agent(plan, ground, shape, siting, (0, _DOOR, NO_SLOT, *rest), len(slots))
     return bytes(plan)
 
 
