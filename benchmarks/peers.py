@@ -62,6 +62,21 @@ def _own_cgroups(name: str) -> list[str]:
     return [os.path.normpath(f"{top}/{path}/{name}") for top in hierarchies for path in paths]
 
 
+def dockerd_apart(options: list[str], *, own_network: bool = False) -> list[str]:
+    """With an empty /run, so that it starts a containerd of its own, and does not use the machine's."""
+    script = 'for d in /run /etc/docker /opt; do [ ! -d $d ] || mount -t tmpfs none $d || exit; done; "$@"'
+    apart = [
+        "unshare",
+        *["--net"] * own_network,
+        "--mount",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+    ]
+    return mortal([*apart, "sh", "-c", script, "sh", need("dockerd"), *options], "KILL")
+
+
 @contextlib.contextmanager
 def private_docker(parent: Path) -> Iterator[Docker]:
     """With its own socket, data, mounts and processes, in the benchmark's own network namespace."""
@@ -74,22 +89,8 @@ def private_docker(parent: Path) -> Iterator[Docker]:
         f"--exec-root={folder}/run --pidfile={folder}/pid --bridge=none --iptables=false --ip-forward=false "
         f"--exec-opt=native.cgroupdriver=cgroupfs --cgroup-parent={cgroup}"
     )
-    # An empty /run, so that it starts a containerd of its own, and not use the machine's.
-    script = 'mount -t tmpfs none /run && for d in /etc/docker /opt; do [ -d $d ] && mount -t tmpfs none $d; done; "$@"'
-    apart = [
-        "unshare",
-        "--mount",
-        "--pid",
-        "--fork",
-        "--kill-child",
-        "--mount-proc",
-        "sh",
-        "-c",
-        script,
-        "sh",
-    ]
     with open(folder / "log", "wb") as log:
-        command = mortal([*apart, need("dockerd"), *options.split()], "KILL")
+        command = dockerd_apart(options.split())
         daemon = subprocess.Popen(command, stdout=log, stderr=log)
     try:
         docker = Docker(folder)

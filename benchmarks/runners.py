@@ -15,12 +15,11 @@ import pytest
 
 import rollbox
 from benchmarks.measure import Row, Unavailable, duration, interleave
-from benchmarks.peers import need
+from benchmarks.peers import dockerd_apart
 from rollbox.spec import MIB
 from tests.runners.site import Site, open_site
 from tests.support.docker import docker_image
 from tests.support.timing import eventually
-from tests.testhost.programs import mortal
 
 _JOBS = {
     "nothing": "true",
@@ -42,22 +41,8 @@ def _turnaround(site: Site, script: str, listening: list[float]) -> float:
 
 def _bare_dockerd(folder: Path) -> float:
     """Until it listens. It has its default bridge and firewall, in namespaces of its own."""
-    data = tempfile.mkdtemp(dir=folder)
-    script = 'for d in /run /etc/docker /opt; do [ -d $d ] && mount -t tmpfs none $d; done; exec "$@"'
-    apart = [
-        "unshare",
-        "--net",
-        "--mount",
-        "--pid",
-        "--fork",
-        "--kill-child",
-        "--mount-proc",
-        "sh",
-        "-c",
-        script,
-    ]
-    command = [*apart, "sh", need("dockerd"), f"--data-root={data}"]
-    with subprocess.Popen(mortal(command, "KILL"), stderr=subprocess.PIPE, text=True) as daemon:
+    command = dockerd_apart([f"--data-root={tempfile.mkdtemp(dir=folder)}"], own_network=True)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
         try:
             began = time.monotonic()
             if not any("API listen on" in line for line in daemon.stderr):
