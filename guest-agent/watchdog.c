@@ -15,13 +15,16 @@
 
 #define MEMORY_INTERVAL 20000000
 #define DISK_INTERVAL 100000000
+/* CACHE_ROOM of isolation/firecracker/config.py. */
+#define CACHE_ROOM (4 << 20)
 
 static uint64_t warm_cpu_ns, memory_peak, watchdog_kills, last_disk;
 static uint64_t next_memory_check, next_disk_check;
+static pid_t last_victim;
 
 struct census {
     struct usage usage;
-    bool exact;
+    bool exact, victim_lives;
     pid_t largest;
     uint64_t largest_size, tasks;
 };
@@ -48,6 +51,7 @@ static void count_process(const struct process *process, void *context) {
     census->usage.cpu_ns += process->cpu_ns;
     census->usage.processes += process->state != 'Z';
     census->tasks += process->threads;
+    census->victim_lives |= process->pid == last_victim && process->state != 'Z';
     if (size > census->largest_size) {
         census->largest = process->pid;
         census->largest_size = size;
@@ -114,6 +118,27 @@ static void check_memory(void) {
     if (census.usage.memory > memory_peak) memory_peak = census.usage.memory;
     if (census.usage.memory > sandbox.watched_memory && census.largest && kill(census.largest, SIGKILL) == 0)
         watchdog_kills++;
+}
+
+int memory_alarm(void) { return sandbox.overflow >= 0 ? sandbox.oom_events : -1; }
+
+/*
+ * The kernel kills only when it can reclaim nothing. A guest's page cache is the workload's alone, so one that is out
+ * of memory can go on for ever dropping its own code and reading it again. So the guest's cgroup has room for some
+ * cache beyond the limit, and whenever that is full too, the limit is held against what cannot be reclaimed.
+ */
+void answer_memory_alarm(void) {
+    char limit[32], text[4096] = "\n";
+    count_oom_kills(); /* To read it is what ends the alarm. */
+    if (read_file(sandbox.cgroup_dir, "../memory.max", limit, sizeof limit) < 0 ||
+        read_file(sandbox.cgroup_dir, "../memory.stat", text + 1, sizeof text - 1) < 0)
+        return;
+    uint64_t held = field(text, "\nanon ") + field(text, "\nshmem ") + field(text, "\nsock ") + field(text, "\nkernel ");
+    if (held + CACHE_ROOM <= strtoull(limit, NULL, 10) + field(text, "\nslab_reclaimable ")) return;
+    struct census census = take_census(false);
+    if (census.victim_lives || !census.largest || kill(census.largest, SIGKILL) < 0) return;
+    last_victim = census.largest;
+    watchdog_kills++;
 }
 
 /* Only growth is punished, so that a later command can still delete files. */

@@ -13,6 +13,10 @@ void add_cpu_time(uint64_t ns);
 /* Kills for lack of memory so far, by the kernel or the watchdog. */
 uint64_t count_oom_kills(void);
 
+/* In a microVM, a descriptor that has POLLPRI after the sandbox has met its cgroup's limit. Elsewhere -1. */
+int memory_alarm(void);
+void answer_memory_alarm(void);
+
 void wake_watchdog(void);
 uint64_t watchdog_deadline(void);
 void run_watchdog(void);

@@ -27,6 +27,9 @@ KERNEL, INITRD, ROOT_DISK, SNAPSHOT, OUT, VSOCK = (
 )
 STATE, MEMORY, DISK = "state", "memory", "disk"
 
+CACHE_ROOM = 4 * MIB
+"""For the workload's page cache, beyond its `memory`. guest-agent/watchdog.c says why."""
+
 _KERNEL_MEMORY, _SMALL_INTERPRETER = 72 * MIB, 64 * MIB
 _ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=-1 oops=panic pci=off rdinit=/rollbox-agent swiotlb=noforce "
@@ -63,7 +66,7 @@ def warm_memory(preload: tuple[str, ...] | None, ceiling: int) -> int:
 
 
 def guest_memory(usable: int, vcpus: int) -> int:
-    total = usable + usable // 32 + _KERNEL_MEMORY + vcpus * MIB
+    total = usable + usable // 32 + CACHE_ROOM + _KERNEL_MEMORY + vcpus * MIB
     return math.ceil(total / HUGE_PAGE) * HUGE_PAGE
 
 

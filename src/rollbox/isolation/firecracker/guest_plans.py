@@ -81,7 +81,7 @@ def _stage(shape: Shape, processes: int) -> Plan:
     plan.mount(_CGROUPS, "cgroup2")
     plan.write(f"{_CGROUPS}/cgroup.subtree_control", "+cpu +memory +pids")
     plan.mkdir(_BOX)
-    plan.write(f"{_BOX}/memory.max", str(shape.memory))
+    plan.write(f"{_BOX}/memory.max", str(shape.memory + config.CACHE_ROOM))
     plan.write(f"{_BOX}/cgroup.subtree_control", "+pids")
     for path, tasks in ((_COMMANDS, processes), (_OVERFLOW, SPARE_TASKS)):
         plan.mkdir(path)
