@@ -208,3 +208,21 @@ def test_running_out_of_descriptors_is_an_error_of_rollboxs_own_and_passes():
                 box.close()
             print(output(host.sandbox(), "echo again"))
     """) == ["True", "again"]
+
+
+def test_a_host_works_after_the_main_thread_has_ended():
+    source = """
+    import atexit
+
+    def use(when):
+        with host.sandbox(disk="16MiB") as box:
+            box.write("a", when)
+            with box.fork()[0] as fork:
+                print(output(fork, "cat a"), flush=True)
+
+    host = rollbox.connect()
+    use("first")
+    atexit.register(use, "atexit")
+    threading.Thread(target=lambda: (threading.main_thread().join(), use("thread"))).start()
+    """
+    assert program(source) == ["first", "thread", "atexit"]

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
+from rollbox._threads import Threads
 from rollbox.errors import InvalidInput
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ def _start() -> asyncio.AbstractEventLoop:
                 import uvloop
 
                 loop = uvloop.new_event_loop()
+            loop.set_default_executor(Threads(thread_name_prefix="rollbox"))
             thread = threading.Thread(target=_serve, args=(loop,), name="rollbox", daemon=True)
             thread.start()
             _loop, _thread_id = loop, thread.ident or 0

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
+from rollbox._threads import Threads
 from rollbox.errors import InvalidInput, RollboxError, SandboxClosed
 from rollbox.images import host, locks
 from rollbox.images.image import Image, ImageConfig, ImageGone
@@ -20,8 +21,6 @@ from rollbox.machine.ids import IdMap
 from rollbox.settings import Settings
 
 if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
-
     from rollbox.images.store import Hold, Store
 
 T = TypeVar("T")
@@ -66,7 +65,7 @@ class Catalog:
         self._in_use: locks.Lock | None = None
         self._held: dict[str, _Held] = {}
         self._pulls = Once()
-        self._executors: dict[int, ThreadPoolExecutor] = {}
+        self._executors: dict[int, Threads] = {}
         self._working: set[asyncio.Future[Any]] = set()
         self._letting_go: list[asyncio.Future[None]] = []
         self._closed = False
@@ -103,9 +102,7 @@ class Catalog:
 
     def _begin(self, work: Callable[[], T], threads: int = _OTHER_WORK) -> asyncio.Future[T]:
         if threads not in self._executors:
-            from concurrent.futures import ThreadPoolExecutor
-
-            self._executors[threads] = ThreadPoolExecutor(threads, "rollbox-images")
+            self._executors[threads] = Threads(threads, "rollbox-images")
         future = asyncio.get_running_loop().run_in_executor(self._executors[threads], work)
         self._working.add(future)
         future.add_done_callback(self._finished)
