@@ -142,9 +142,9 @@ def test_a_timeout_leaves_out_the_wait_for_a_turn(host, box):
             for holder in holders:
                 threads.submit(holder.exec, f"touch started; {FOREVER}", own_cpu=True)
                 wait_for(holder, "started")
-            call = threads.submit(box.exec, ["true"], timeout=scaled(0.1) + 0.4, own_cpu=True)
+            call = threads.submit(box.exec, ["true"], timeout=scaled(0.5), own_cpu=True)
             with pytest.raises(TimeoutError):
-                call.result(scaled(0.1) + 0.6)
+                call.result(scaled(0.5) + 0.2)
         finally:
             for holder in holders:
                 holder.close()
