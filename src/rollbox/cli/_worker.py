@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import ctypes
 import logging
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -21,11 +22,13 @@ from rollbox.jobs.site import Site, WorkerOptions, log
 from rollbox.jobs.store import Store, open_store
 from rollbox.jobs.worker import Worker
 from rollbox.settings import Settings, load_settings
+from rollbox.spec import MIB
 
 _USUAL = WorkerOptions()
 # Far more than are ever busy, so that a heartbeat never waits behind uploads.
 _THREADS = 4096
 _ROOM_SECONDS = 120
+_M_MMAP_THRESHOLD = -3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -111,6 +114,12 @@ def _options(args: argparse.Namespace, settings: Settings) -> WorkerOptions:
     )
 
 
+def _give_back_large_blocks() -> None:
+    """glibc would keep the freed parts of an upload, some 45 MiB in the arena of each thread that has read one."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+
+
 def _handle(args: argparse.Namespace) -> int:
     settings, args.queue = load_settings(), queue_url(args)
     _options(args, settings)
@@ -119,6 +128,7 @@ def _handle(args: argparse.Namespace) -> int:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    _give_back_large_blocks()
     store = open_store(args.queue)
     role = Role(args.job_role, store.url, args.job_read) if args.job_role else None
     scratch = Scratch(args.scratch or settings.disk_dir or "/var/tmp", store.url)
