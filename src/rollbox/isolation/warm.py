@@ -73,10 +73,13 @@ async def start_warm_parent(nursery: Nursery, shape: Shape, memory: int) -> None
         finally:
             loop.remove_reader(output)
         if len(answer) > 1:
-            code, step = wire.parse_fault(answer[wire.HEADER.size :])
-            if (code, step) == (errno.ENOENT, f"exec {_LAUNCHER}"):
-                raise InvalidInput(f"preload needs {_LAUNCHER} in the image, and python3 on its PATH")
-            raise SetupFailed(code, step)
+            raise explain_setup(SetupFailed(*wire.parse_fault(answer[wire.HEADER.size :])))
+
+
+def explain_setup(failure: SetupFailed) -> Exception:
+    if (failure.code, failure.step) == (errno.ENOENT, f"exec {_LAUNCHER}"):
+        return InvalidInput(f"preload needs {_LAUNCHER} in the image, and python3 on its PATH")
+    return failure
 
 
 def explain(ending: Death, output: str, memory: int) -> RollboxError:

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from rollbox.errors import Fault
 from rollbox.guest import wire
-from rollbox.guest.connection import Guest
+from rollbox.guest.connection import Guest, SetupFailed
 from rollbox.images.host import HostImage, describe_host
 from rollbox.isolation import plan as steps
 from rollbox.isolation import warm
@@ -191,6 +191,8 @@ async def set_up(jail: Jail, shape: Shape, plans: guest_plans.Plans, settings: S
         try:
             async with jail.within(settings.boot_timeout + _IMPORT_SECONDS, "preload modules"):
                 await init.spawn(jail, plans.warm)
+        except SetupFailed as failure:
+            raise warm.explain_setup(failure) from None
         except init.ChildEnded as ended:
             memory = config.warm_memory(shape.preload, settings.warm_memory)
             raise warm.explain(Death(ended.wait_status), ended.output, memory) from None
